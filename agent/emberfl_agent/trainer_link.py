@@ -1,0 +1,124 @@
+"""What the daemon and its trainer say to each other: one JSON object a line.
+
+The daemon starts `python -m emberfl_agent.trainer FD`, FD being its end of a socket pair. A
+task may print, so standard output is not used. The trainer exits at once when the socket closes.
+Each `Work` is answered by exactly one `Finished`, `Stopped` or `Failed`, and each `Inspect` by
+one `Inspected` or `Failed`.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from emberfl_shared.fields import Message
+from emberfl_shared.protocol import Assignment, ErrorKind, Plan, Result
+
+
+class TaskSource(Message):
+    task: str  # an installed task's name, `package.module:Class` or `/path/file.py:Class`
+    data: Path
+
+
+class Packed(Message):
+    """A download waiting at `Spool.packed_path`."""
+
+    sha256: str
+    base: str | None
+
+
+class Work(Message):
+    type: Literal["work"] = "work"
+    assignment: Assignment
+    device: str
+    source: TaskSource
+    spool: Path
+    sealing_secret: str = Field(repr=False)  # hex
+    packed: list[Packed]
+    threads: int | None
+
+
+class Inspect(Message):
+    """Import a task to learn its name."""
+
+    type: Literal["inspect"] = "inspect"
+    task: str
+
+
+class Replan(Message):
+    type: Literal["replan"] = "replan"
+    plan: Plan
+
+
+class Stop(Message):
+    """End the work after the current step. Ignored when there is none."""
+
+    type: Literal["stop"] = "stop"
+    save: bool
+
+
+class Inspected(Message):
+    type: Literal["inspected"] = "inspected"
+    name: str
+
+
+class Started(Message):
+    """The step loop begins."""
+
+    type: Literal["started"] = "started"
+    step: int
+    restored: Path | None  # the checkpoint that it goes on from
+
+
+class Stepped(Message):
+    """Sent after the first step, and then a few times a second at most."""
+
+    type: Literal["stepped"] = "stepped"
+    step: int
+    step_seconds: float
+
+
+class Saved(Message):
+    type: Literal["saved"] = "saved"
+    step: int
+    step_seconds: float | None
+    upload: Path  # the copy meant for the aggregator
+    upload_bytes: int
+    stall_seconds: float  # how long training stood still for it
+
+
+class SaveFailed(Message):
+    """Training goes on, and the older checkpoints stand."""
+
+    type: Literal["save_failed"] = "save_failed"
+    error: ErrorKind
+    detail: str
+
+
+class Finished(Message):
+    """The result and its update are in the spool."""
+
+    type: Literal["finished"] = "finished"
+    result: Result
+
+
+class Stopped(Message):
+    type: Literal["stopped"] = "stopped"
+
+
+class Failed(Message):
+    """With `damaged_spool` the trainer has deleted the bad files, to be fetched again."""
+
+    type: Literal["failed"] = "failed"
+    error: ErrorKind
+    detail: str  # for the device's own log
+
+
+Command = Work | Inspect | Replan | Stop
+Report = Inspected | Started | Stepped | Saved | SaveFailed | Finished | Stopped | Failed
+COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
+REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
+
+
+def to_line(message: Command | Report) -> bytes:
+    return message.model_dump_json().encode() + b"\n"

@@ -1,0 +1,1 @@
+"""The aggregator: rounds, deadlines and the checkpoint store."""

@@ -1,0 +1,1 @@
+"""What the aggregator and its devices both speak."""

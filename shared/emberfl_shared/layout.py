@@ -1,0 +1,46 @@
+"""What a job pins about its model: each tensor's name, type, shape and role."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from emberfl_shared.fields import Count, Label, Message
+
+MAX_TENSORS = 20_000
+MAX_MODEL_BYTES = 4 << 30
+
+# A parameter is trained, a buffer changes without gradients, a frozen tensor never changes.
+Role = Literal["parameter", "buffer", "frozen"]
+
+
+class TensorSpec(Message):
+    dtype: Label  # NumPy's name for it, such as float32 or bfloat16
+    shape: Annotated[tuple[Count, ...], Field(max_length=16)]
+    role: Role
+    tied_to: str | None = None  # A second name for that tensor; only the first name travels.
+
+
+Layout = Mapping[str, TensorSpec]
+
+
+def with_roles(layout: Layout, *roles: Role) -> dict[str, TensorSpec]:
+    """The tensors of these roles, each under its first name only."""
+    return {
+        name: spec for name, spec in layout.items() if spec.role in roles and spec.tied_to is None
+    }
+
+
+def changing(layout: Layout) -> dict[str, TensorSpec]:
+    """The tensors that are checkpointed, sent and averaged."""
+    return with_roles(layout, "parameter", "buffer")
+
+
+def layout_sha256(layout: Layout) -> str:
+    rows = [
+        (name, spec.dtype, spec.shape, spec.role, spec.tied_to)
+        for name, spec in sorted(layout.items())
+    ]
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()

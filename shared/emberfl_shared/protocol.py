@@ -1,0 +1,176 @@
+"""The messages between a device and the aggregator. docs/protocol.md lists the calls.
+
+No message holds a time of day, since a device's clock may say anything.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue
+
+from emberfl_shared.fields import Amount, Compression, Count, Label, Message, Name, Sha256
+from emberfl_shared.layout import MAX_TENSORS, TensorSpec
+
+TUS_VERSION = "1.0.0"
+TUS_CONTENT_TYPE = "application/offset+octet-stream"
+
+AssignmentKind = Literal["initialize", "train", "evaluate"]
+Secret = Annotated[str, Field(min_length=32, max_length=200)]
+TaskNames = Annotated[list[Name], Field(max_length=100)]
+Metrics = Annotated[dict[Label, float], Field(max_length=50)]
+
+# Only the kind of an error leaves a device: its text could hold file names or samples.
+ErrorKind = Literal[
+    "bad_data",
+    "crashed",
+    "damaged_spool",
+    "disk_full",
+    "diverged",
+    "illegal_instruction",
+    "missing_data",
+    "missing_package",
+    "model_mismatch",
+    "no_samples",
+    "out_of_memory",
+    "task_error",
+    "task_version",
+]
+ERROR_MEANINGS: dict[ErrorKind, str] = {
+    "bad_data": "its data could not be read",
+    "crashed": "its trainer crashed",
+    "damaged_spool": "its spool keeps damaging files",
+    "disk_full": "its disk is full",
+    "diverged": "training gave NaN or infinite values; try a lower learning_rate",
+    "illegal_instruction": "illegal instruction: its torch was built for a newer processor",
+    "missing_data": "its data folder is missing",
+    "missing_package": "a package that the task needs is not installed",
+    "model_mismatch": "its task builds a different model from the job's",
+    "no_samples": "it has no samples",
+    "out_of_memory": "its trainer ran out of memory",
+    "task_error": "the task raised an error; the traceback is in the device's log",
+    "task_version": "it has another version of the task than the job's",
+}
+
+
+class Enrolment(Message):
+    """The device makes its own credential, so that a lost reply can be asked for again."""
+
+    join_secret: Secret
+    name: Name
+    credential: Secret
+    tasks: TaskNames
+
+
+class Plan(Message):
+    """When to checkpoint, with enough schedule to go on while the aggregator is away."""
+
+    interval: int | None  # steps between checkpoints; None is never
+    reason: str
+
+    def next_save(self, last_saved: int) -> int | None:
+        return None if self.interval is None else last_saved + self.interval
+
+
+class Recipe(Message):
+    """The job's settings that decide the bytes of an update."""
+
+    task: Name
+    params: dict[str, JsonValue]
+    seed: int
+    steps: int
+    batch_size: int
+    learning_rate: float
+    compression: Compression
+
+
+class RemoteCheckpoint(Message):
+    step: Count
+    sha256: Sha256
+
+
+class Assignment(Message):
+    id: Name
+    kind: AssignmentKind
+    job: Name
+    round: int
+    attempt: int
+    recipe: Recipe
+    plan: Plan
+    seconds_left: float
+    # These four are unknown until the job's first model exists.
+    task_version: str | None = None
+    layout_sha256: Sha256 | None = None
+    model: Sha256 | None = None  # the changing tensors
+    frozen: Sha256 | None = None  # also None when nothing is frozen
+    bases: list[Sha256] = Field(default_factory=list)  # `model` can come as a difference from these
+    provided: list[str] = Field(default_factory=list)  # tensors that `initialize` need not send
+    evaluation_samples: int | None = 0  # score `model` on at most so many; None is all
+    checkpoint: RemoteCheckpoint | None = None
+
+
+class Progress(Message):
+    """How far an assignment has come, and what the planner needs to know about it."""
+
+    assignment: Name
+    step: Count = 0
+    saved_step: Count = 0
+    step_seconds: Amount | None = None
+    checkpoint_bytes: Count | None = None
+
+
+class Telemetry(Message):
+    battery_percent: Annotated[float, Field(ge=0, le=100)] | None = None
+    on_mains: bool | None = None
+    bandwidth: Amount | None = None  # bytes a second, upwards
+    # Totals over the device's life, so that a repeated message counts nothing twice.
+    power_cuts: Count = 0
+    crashes: Count = 0
+    working_seconds: Amount = 0
+
+
+class CheckIn(Message):
+    run: Name  # new each time the agent starts
+    tasks: TaskNames
+    telemetry: Telemetry
+    progress: Progress | None = None
+    error: ErrorKind | None = None  # why the device is backing off
+
+
+class Orders(Message):
+    """The reply to a check-in. It is held until there is news, or for one heartbeat."""
+
+    assignment: Assignment | None
+    keep: list[Name]  # every assignment that may still count; other work is to be dropped
+    addresses: list[str]
+    heartbeat_seconds: float  # the next check-in is held for at most this while working
+    idle_seconds: float  # and for at most this otherwise
+
+
+class CheckpointNote(Message):
+    """Says that a finished upload is a checkpoint."""
+
+    checkpoint: RemoteCheckpoint
+    progress: Progress
+    telemetry: Telemetry
+
+
+class Evaluation(Message):
+    samples: Annotated[int, Field(ge=1, le=10**9)]
+    metrics: Metrics  # means per sample
+
+
+class Result(Message):
+    sha256: Sha256 | None = None  # the upload holding the tensors; `evaluate` has none
+    samples: int = 0
+    skipped_samples: Count = 0
+    loss: float | None = None  # mean over the training steps
+    evaluation: Evaluation | None = None  # of the model that the device was given
+    step_seconds: Amount | None = None
+    # Sent by `initialize` alone.
+    task_version: Label | None = None
+    layout: Annotated[dict[str, TensorSpec], Field(max_length=MAX_TENSORS)] | None = None
+
+
+class Failure(Message):
+    """The device gives this attempt up."""
+
+    error: ErrorKind
