@@ -1,0 +1,140 @@
+"""Named NumPy arrays, and the one safetensors file that stands for each set of them."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, StrictInt, TypeAdapter, ValidationError
+
+from emberfl_shared.errors import BadBlobError
+from emberfl_shared.fields import Label, Message
+from emberfl_shared.layout import Layout
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+MAX_DIMENSIONS = 16
+_MAX_HEADER_BYTES = 16 << 20
+_METADATA_KEY = "__metadata__"
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_DTYPE_OF_CODE: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": _BFLOAT16,
+    "C64": np.dtype(np.complex64),
+}
+_CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
+_DTYPE_OF_NAME = {dtype.name: dtype for dtype in _CODE_OF_DTYPE}
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name not in _DTYPE_OF_NAME:
+        raise BadBlobError(
+            f"tensors of type {name!r} are not supported; use one of {', '.join(_DTYPE_OF_NAME)}"
+        )
+    return _DTYPE_OF_NAME[name]
+
+
+def is_float(array_or_dtype: Array | np.dtype[Any]) -> bool:
+    """True for real floating-point types, including bfloat16, which NumPy does not count."""
+    dtype = np.dtype(getattr(array_or_dtype, "dtype", array_or_dtype))
+    return dtype.kind == "f" or dtype == _BFLOAT16
+
+
+def layout_bytes(layout: Layout) -> int:
+    """The raw size of these tensors. A tied tensor counts once."""
+    return sum(
+        tensor_bytes(dtype_named(spec.dtype), spec.shape)
+        for spec in layout.values()
+        if spec.tied_to is None
+    )
+
+
+def tensor_bytes(dtype: np.dtype[Any], shape: Sequence[int]) -> int:
+    """The raw size of a tensor. Refuses a shape that no array could have."""
+    # NumPy refuses huge dimensions even when a zero beside them leaves the array empty.
+    if len(shape) > MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 59:
+        raise BadBlobError(f"a tensor cannot have the shape {tuple(shape)}")
+    return math.prod(shape) * dtype.itemsize
+
+
+def packed(array: Array) -> Array:
+    """The array in C order and native byte order. It is copied only if it was not."""
+    dtype = array.dtype if array.dtype in _CODE_OF_DTYPE else dtype_named(array.dtype.name)
+    return np.asarray(array, dtype, order="C")  # ascontiguousarray would turn 0-dim into 1-dim
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return packed(array).reshape(-1).view(np.uint8).data
+
+
+def to_safetensors(tensors: Mapping[str, Array]) -> bytes:
+    """The same tensors always give the same bytes, whose SHA-256 is a model's identity.
+
+    The safetensors package promises no such thing from one version to the next, so the header is
+    written here. Wide types come first, which keeps every tensor aligned.
+    """
+    if _METADATA_KEY in tensors:
+        raise BadBlobError(f"safetensors reserves the name {_METADATA_KEY!r}; rename that tensor")
+    arrays = {name: packed(array) for name, array in tensors.items()}
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    entries, offset = {}, 0
+    for name in names:
+        array = arrays[name]
+        entries[name] = {
+            "dtype": _CODE_OF_DTYPE[array.dtype],
+            "shape": array.shape,
+            "data_offsets": (offset, offset + array.nbytes),
+        }
+        offset += array.nbytes
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    payloads = (raw_bytes(arrays[name]) for name in names)
+    return b"".join([len(header).to_bytes(8, "little"), header, *payloads])
+
+
+_Size = Annotated[StrictInt, Field(ge=0)]
+
+
+class _Entry(Message):
+    dtype: Label
+    shape: Annotated[tuple[_Size, ...], Field(max_length=MAX_DIMENSIONS)]
+    data_offsets: tuple[_Size, _Size]
+
+
+_HEADER = TypeAdapter(dict[str, Any])
+
+
+def from_safetensors(content: bytes) -> Tensors:
+    """The tensors by sorted name, as read-only views of `content`: nothing is copied."""
+    start = 8 + int.from_bytes(content[:8], "little")
+    if start > min(len(content), _MAX_HEADER_BYTES):
+        raise BadBlobError("not a safetensors file: its header is cut short or too large")
+    try:
+        header = _HEADER.validate_json(content[8:start])
+        header.pop(_METADATA_KEY, None)
+        entries = {name: _Entry.model_validate(entry) for name, entry in header.items()}
+    except ValidationError as error:
+        raise BadBlobError(f"not a safetensors file: {error.errors()[0]['msg']}") from error
+
+    data = np.frombuffer(content, np.uint8)[start:]
+    tensors, offset = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        dtype = _DTYPE_OF_CODE.get(entry.dtype)
+        if dtype is None:
+            raise BadBlobError(f"tensor {name!r} has the unsupported type {entry.dtype!r}")
+        end = offset + tensor_bytes(dtype, entry.shape)
+        if entry.data_offsets != (offset, end) or end > data.size:
+            raise BadBlobError(f"the safetensors file is cut short or damaged at tensor {name!r}")
+        tensors[name] = data[offset:end].view(dtype).reshape(entry.shape)
+        offset = end
+    if offset != data.size:
+        raise BadBlobError("the safetensors file has extra bytes after its last tensor")
+    return dict(sorted(tensors.items()))
