@@ -1,1 +1,5 @@
 """The device side of emberfl."""
+
+from emberfl_agent.task import Task
+
+__all__ = ["Task"]

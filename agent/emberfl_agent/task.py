@@ -1,0 +1,88 @@
+"""What a user writes to train their own model. docs/tasks.md is the reference.
+
+The daemon imports this module, so torch is imported only inside the methods that need it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, position: int, /) -> Any: ...
+
+
+class Task(ABC):
+    """A model, its data and its loss. Each assignment gets a new instance."""
+
+    name: str
+    version: str | int = "1"  # A job uses only devices that have the version it began with.
+    params: dict[str, Any]  # the job's [params]
+    learning_rate: float = 0.01  # the job's
+
+    def __init__(
+        self, params: Mapping[str, Any] | None = None, learning_rate: float | None = None
+    ) -> None:
+        # The trainer sets both beforehand, and a bare `super().__init__()` must keep them.
+        self.params = dict(getattr(self, "params", {}) if params is None else params)
+        if learning_rate is not None:
+            self.learning_rate = learning_rate
+
+    @abstractmethod
+    def model(self) -> Module:
+        """A new model. Its tensors' names and shapes may not depend on the device's data."""
+
+    @abstractmethod
+    def dataset(self, data_dir: Path) -> Dataset:
+        """The training samples that exist now."""
+
+    @abstractmethod
+    def loss(self, model: Module, batch: Any) -> Tensor:
+        """The batch's mean loss."""
+
+    def sample_ids(self, dataset: Any) -> Iterable[str | Path] | None:
+        """A lasting name for each sample, in the data set's order.
+
+        Without them samples are known by position, so new ones may only be appended.
+        """
+        return None
+
+    def collate(self, samples: list[Any]) -> Any:
+        from torch.utils.data import default_collate
+
+        return default_collate(samples)
+
+    def optimizer(self, model: Module) -> Optimizer:
+        from torch.optim import SGD
+
+        return SGD(model.parameters(), lr=self.learning_rate)
+
+    def scheduler(self, optimizer: Optimizer, steps: int) -> LRScheduler | None:
+        """Stepped after each of the round's `steps` steps."""
+        return None
+
+    def validation_dataset(self, data_dir: Path) -> Dataset | None:
+        return None
+
+    def metrics(self, model: Module, batch: Any) -> Mapping[str, float | Tensor]:
+        """Means over a validation batch. `loss` fills in "loss" if that is left out."""
+        return {}
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """Whatever else the task changes while it trains, to be kept in checkpoints."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            raise NotImplementedError(f"{type(self).__name__} has state but no load_state_dict")

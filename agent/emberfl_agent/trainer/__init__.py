@@ -1,0 +1,1 @@
+"""The child process that holds torch and does the work."""

@@ -1,0 +1,54 @@
+"""Sorts what went wrong into the kinds that may leave the device."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from emberfl_shared.errors import EmberError
+from emberfl_shared.protocol import ErrorKind
+
+# On a CPU torch reports a failed allocation as a plain RuntimeError.
+_ALLOCATION_FAILURES = ("can't allocate memory", "out of memory", "std::bad_alloc")
+
+
+class WorkError(EmberError):
+    def __init__(self, kind: ErrorKind, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+class NoSamplesError(WorkError):
+    def __init__(self, detail: str) -> None:
+        super().__init__("no_samples", detail)
+
+
+@contextmanager
+def reading_data() -> Iterator[None]:
+    try:
+        yield
+    except WorkError:
+        raise
+    except (EmberError, FileNotFoundError, PermissionError) as error:
+        raise WorkError("bad_data", str(error)) from error
+
+
+def kind_of(error: BaseException) -> ErrorKind:
+    if isinstance(error, WorkError):
+        return error.kind
+    if isinstance(error, ImportError):
+        return "missing_package"
+    code = error.errno if isinstance(error, OSError) else None
+    if code in (errno.ENOSPC, errno.EDQUOT):
+        return "disk_full"
+    refused = isinstance(error, RuntimeError) and any(s in str(error) for s in _ALLOCATION_FAILURES)
+    if refused or code == errno.ENOMEM or isinstance(error, MemoryError):
+        return "out_of_memory"
+    return "task_error"
+
+
+def detail_of(error: BaseException) -> str:
+    text = (
+        str(error) if isinstance(error, EmberError) else "".join(traceback.format_exception(error))
+    )
+    return text.encode(errors="backslashreplace").decode()  # A file name need not be UTF-8.

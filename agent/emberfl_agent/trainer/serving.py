@@ -1,0 +1,104 @@
+"""Answers the daemon's commands. torch is imported only once there is work, or time to spare."""
+
+import gc
+import importlib
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+from typing import NoReturn
+
+from emberfl_agent.trainer.control import Control, StopRequestedError
+from emberfl_agent.trainer.failures import detail_of, kind_of
+from emberfl_agent.trainer.loading import load_task
+from emberfl_agent.trainer_link import (
+    COMMANDS,
+    Failed,
+    Finished,
+    Inspect,
+    Inspected,
+    Replan,
+    Report,
+    Stop,
+    Stopped,
+    Work,
+    to_line,
+)
+
+# A daemon that only wants a task inspected has said so by the time that Python is up.
+FIRST_COMMAND_SECONDS = 0.05
+
+Request = Inspect | tuple[Work, Control]
+
+
+def answer(request: Request, send: Callable[[Report], None]) -> Report:
+    """Returns the last report; those before it go to `send`."""
+    try:
+        if isinstance(request, Inspect):
+            return Inspected(name=load_task(request.task).name)
+        from emberfl_agent.trainer.work import carry_out
+
+        return Finished(result=carry_out(*request, send))
+    except StopRequestedError:
+        return Stopped()
+    except (Exception, SystemExit) as error:  # A script's argparse exits when it is imported.
+        return Failed(error=kind_of(error), detail=detail_of(error))
+
+
+def serve(link: socket.socket) -> NoReturn:
+    requests: SimpleQueue[Request] = SimpleQueue()
+    sending = Lock()
+
+    def send(report: Report) -> None:
+        with sending, suppress(ConnectionError):  # The listener is about to end the process.
+            link.sendall(to_line(report))
+
+    Thread(target=_listen, args=(link, requests), daemon=True).start()
+    try:
+        request = requests.get(timeout=FIRST_COMMAND_SECONDS)
+    except Empty:
+        _import_torch()
+        request = requests.get()
+    if not isinstance(request, Inspect):
+        _import_torch()
+    while True:
+        send(answer(request, send))
+        request = requests.get()
+
+
+def _import_torch() -> None:
+    """Its objects live for ever, and the collector's passes over them only cost time."""
+    gc.disable()
+    with suppress(Exception):  # The first work imports it again, and reports the cause.
+        importlib.import_module("emberfl_agent.trainer.work")
+    gc.freeze()
+    gc.enable()
+
+
+def _listen(link: socket.socket, requests: SimpleQueue[Request]) -> NoReturn:
+    control: Control | None = None
+    status = 0
+    try:
+        for line in link.makefile("rb"):
+            match COMMANDS.validate_json(line):
+                case Inspect() as inspect:
+                    requests.put(inspect)
+                case Work() as work:
+                    control = Control(work.assignment.plan)
+                    requests.put((work, control))
+                case Replan(plan=plan) if control is not None:
+                    control.plan = plan
+                case Stop() as stop if control is not None:
+                    control.stop = stop
+    except ConnectionError:
+        pass
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    with suppress(Exception):
+        sys.stdout.flush()
+    os._exit(status)  # Also in mid-step: every write is whole or not at all.

@@ -1,0 +1,269 @@
+"""A cut changes nothing: checkpoints, what they hold, and what happens when they are bad."""
+
+import errno
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from emberfl_agent.trainer import checkpoints
+from emberfl_agent.trainer.loading import load_task
+from emberfl_agent.trainer_link import Finished, Saved, SaveFailed, Started, Stop, Stopped
+from tests.support.samples import write_samples
+from tests.support.trainer import TASKS, Job, every, result_of, run, saved_steps
+
+
+@pytest.fixture
+def data(tmp_path):
+    write_samples(tmp_path / "data", 30, seed=1)
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def job(tmp_path, data):
+    return Job(tmp_path / "spool", f"{TASKS}:Awkward", data)
+
+
+def cut_after(job, work, step):
+    """Leave the spool as a cut just after that step's checkpoint would."""
+    folder = job.spool.work(work.assignment.id).path
+    kept = folder.with_name("kept")
+
+    def copy(report, control):
+        if isinstance(report, Saved) and report.step == step:
+            kept.mkdir()
+            for checkpoint in job.spool.work(work.assignment.id).checkpoints():
+                shutil.copy(checkpoint.path, kept)
+
+    result = run(work, copy)[-1].result
+    shutil.rmtree(folder)
+    kept.rename(folder)
+    return result
+
+
+def resume(work):
+    reports = run(work)
+    assert isinstance(reports[0], Started) and isinstance(reports[-1], Finished), reports
+    return reports[0].step, reports[-1].result
+
+
+def untimed(result):
+    return result.model_dump(exclude={"step_seconds"})
+
+
+@pytest.mark.parametrize("step", [0, 1, 3, 4, 5, 11])
+def test_resuming_at_any_step_of_any_epoch_gives_the_same_result(job, step):
+    unbroken = result_of(job.work("unbroken", evaluation_samples=None))
+    work = job.work("cut", interval=1, evaluation_samples=None)
+    cut_after(job, work, step)
+    started, result = resume(work)
+    assert started == step
+    assert untimed(result) == untimed(unbroken)
+
+
+def test_the_evaluation_is_not_redone(job, monkeypatch):
+    work = job.work("cut", interval=4, evaluation_samples=None)
+    unbroken = cut_after(job, work, 0)
+    monkeypatch.setattr(load_task(job.source.task), "validation_dataset", None)
+    assert resume(work)[1].evaluation == unbroken.evaluation
+    assert unbroken.evaluation.samples == 40
+
+
+def flip_a_bit(content):
+    middle = len(content) // 2
+    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda _: b"", lambda content: content[:-1], flip_a_bit, lambda c: c + b"\0"]
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(job, damage):
+    work = job.work("cut", interval=4)
+    unbroken = cut_after(job, work, 8)
+    newest = job.spool.work("cut").checkpoints()[0].path
+    newest.write_bytes(damage(newest.read_bytes()))
+    started, result = resume(work)
+    assert (started, result.sha256) == (4, unbroken.sha256)
+    assert not newest.exists()
+
+
+@pytest.mark.parametrize("other", ["assignment", "step", "secret", "model", "format"])
+def test_a_checkpoint_of_other_work_is_not_used(job, other, monkeypatch):
+    work = job.work("cut", interval=4)
+    cut_after(job, work, 4)
+    folder = job.spool.work("cut")
+    folder.checkpoints()[1].path.unlink()
+    if other == "assignment":
+        folder.path.rename(job.spool.work("another").path)
+        work = job.work("another")
+    elif other == "step":
+        folder.checkpoints()[0].path.rename(folder.checkpoint_path(9, "0" * 64, exact=True))
+    elif other == "secret":
+        work = work.model_copy(update={"sealing_secret": "cd" * 32})
+    elif other == "model":
+        job.publish(job.base | {"norm.bias": job.base["norm.bias"] + 1})
+        work = job.work("cut")
+    else:
+        monkeypatch.setattr(checkpoints, "FORMAT", checkpoints.FORMAT + 1)
+    assert run(work)[0] == Started(step=0, restored=None)
+
+
+def test_a_restore_that_fails_half_way_leaves_no_trace(job, monkeypatch):
+    work = job.work("cut", interval=4)
+    unbroken = cut_after(job, work, 8)
+
+    def refuse(task, state):
+        task.batches_seen = 99
+        raise KeyError("old state")
+
+    monkeypatch.setattr(load_task(job.source.task), "load_state_dict", refuse)
+    started, result = resume(work)
+    assert (started, result.sha256) == (0, unbroken.sha256)
+
+
+def test_checkpoints_outlive_a_failure_that_is_not_theirs(job, monkeypatch):
+    work = job.work("cut", interval=4)
+    cut_after(job, work, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr(load_task(job.source.task), "sample_ids", None)
+        assert run(work)[-1].error == "task_error"
+    assert resume(work)[0] == 8
+
+
+def test_training_goes_on_when_the_disk_is_full_for_a_save(job, monkeypatch):
+    unbroken = result_of(job.work("unbroken"))
+    pack = checkpoints.CheckpointFormat.pack
+
+    def fills_up(form, checkpoint, exact):
+        yield from pack(form, checkpoint, exact=exact)
+        if checkpoint.snapshot.step == 8:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(checkpoints.CheckpointFormat, "pack", fills_up)
+    reports = run(job.work("full", interval=4))
+    assert [report.error for report in reports if isinstance(report, SaveFailed)] == ["disk_full"]
+    assert reports[-1].result.sha256 == unbroken.sha256
+    assert [checkpoint.step for checkpoint in job.spool.work("full").checkpoints()] == [4, 0]
+
+
+@pytest.mark.parametrize(
+    ("interval", "steps"), [(None, []), (4, [0, 4, 8]), (5, [0, 5, 10]), (12, [0]), (99, [0])]
+)
+def test_checkpoints_follow_the_plan_and_none_follows_the_last_step(job, interval, steps):
+    reports = run(job.work("a", interval=interval))
+    assert saved_steps(reports) == steps
+    assert isinstance(reports[-1], Finished)
+
+
+def test_a_new_plan_takes_effect_in_mid_round(job):
+    def replan(report, control):
+        if report.type == "stepped":
+            control.plan = every(5)
+
+    assert saved_steps(run(job.work("a"), replan)) == [5, 10]
+
+
+@pytest.mark.parametrize("save", [True, False])
+def test_stopping_saves_only_when_asked(job, save):
+    def stop(report, control):
+        if report.type == "stepped":
+            control.stop = Stop(save=save)
+
+    reports = run(job.work("a"), stop)
+    assert (saved_steps(reports), reports[-1]) == ([1] if save else [], Stopped())
+    started, result = resume(job.work("a"))
+    assert (started, result.sha256) == (int(save), result_of(job.work("b")).sha256)
+
+
+@pytest.mark.parametrize("count", [30, 200])  # several epochs, and part of one
+@pytest.mark.parametrize("by_position", [False, True])
+def test_new_samples_wait_a_round(job, data, count, by_position, monkeypatch):
+    if by_position:
+        task = load_task(job.source.task)
+        listed = task.dataset
+
+        def in_order_of_arrival(self, folder):
+            files = listed(self, folder)
+            files.paths.sort(key=lambda path: int(path.stem.split("-")[1]))
+            return files
+
+        monkeypatch.setattr(task, "dataset", in_order_of_arrival)
+        monkeypatch.setattr(task, "sample_ids", lambda *_: None)
+    write_samples(data, count, seed=1)
+    work = job.work("cut", interval=4)
+    unbroken = cut_after(job, work, 4)
+    write_samples(data, 25, seed=1, start=count)
+    started, result = resume(work)
+    assert started == 4
+    assert untimed(result) == untimed(unbroken)
+    assert (result.samples, result_of(job.work("next")).samples) == (count, count + 25)
+
+
+def test_deleted_samples_are_skipped_and_counted(job, data):
+    work = job.work("cut", interval=4)
+    cut_after(job, work, 4)
+    for path in sorted(data.iterdir())[:7]:
+        path.unlink()
+    started, result = resume(work)
+    assert (started, result.samples, result.skipped_samples) == (4, 30, 7)
+
+
+def test_samples_may_be_deleted_while_training(job, data):
+    def delete(report, control):
+        if isinstance(report, Started):
+            for path in sorted(data.iterdir())[:7]:
+                path.unlink()
+
+    result = run(job.work("a"), delete)[-1].result
+    assert (result.samples, result.skipped_samples) == (30, 7)
+
+
+def test_work_starts_again_when_every_pinned_sample_has_been_replaced(job, data):
+    work = job.work("cut", interval=4)
+    cut_after(job, work, 4)
+    shutil.rmtree(data)
+    write_samples(data, 10, seed=1, start=30)
+    started, result = resume(work)
+    assert (started, result.samples, result.skipped_samples) == (0, 10, 0)
+
+
+def test_checkpoints_show_no_file_names(job, data):
+    cut_after(job, job.work("cut", interval=4), 0)
+    (checkpoint,) = job.spool.work("cut").checkpoints()
+    assert checkpoint.path.read_bytes().startswith(b"EMBS")
+    assert checkpoint.path.stat().st_size < 1000
+    assert b".json" not in checkpoint.path.read_bytes()
+
+
+def test_int8_resumes_exactly_from_the_spool_and_closely_from_the_twin(tmp_path, data):
+    job = Job(tmp_path / "spool", f"{TASKS}:Awkward", data, compression="int8")
+    work = job.work("cut", interval=4)
+    unbroken = cut_after(job, work, 8)
+    folder = job.spool.work("cut")
+    started, result = resume(work)
+    assert (started, result.sha256) == (8, unbroken.sha256)
+    expected = job.trained("cut", result)
+
+    exact, twin, *_ = folder.checkpoints()
+    assert twin.path.stat().st_size < 0.7 * exact.path.stat().st_size
+    exact.path.unlink()
+    reports = run(work)
+    assert reports[0] == Started(step=8, restored=twin.path)
+    for name, array in job.trained("cut", reports[-1].result).items():
+        # Four Adam steps at this rate move a weight by about 0.03.
+        np.testing.assert_allclose(array.astype(float), expected[name].astype(float), atol=0.01)
+    uploads = [r.upload.name for r in run(job.work("b", interval=8)) if isinstance(r, Saved)]
+    assert uploads[-1].startswith("lossy-8-")
+
+
+def test_a_frozen_backbone_is_neither_saved_nor_sent(tmp_path, data):
+    job = Job(tmp_path / "spool", f"{TASKS}:FrozenBackbone", data)
+    assert {"backbone.1.running_mean", "backbone.1.num_batches_tracked"} < job.frozen.keys()
+    assert sum(array.nbytes for array in job.frozen.values()) > 300_000
+    work = job.work("cut", interval=4, evaluation_samples=None)
+    unbroken = cut_after(job, work, 8)
+    started, result = resume(work)
+    assert (started, result.sha256) == (8, unbroken.sha256)
+    assert job.trained("cut", result).keys() == {"head.weight", "head.bias"}
+    assert max(path.stat().st_size for path in job.spool.work("cut").path.iterdir()) < 7000

@@ -1,0 +1,125 @@
+"""Stands where the daemon does, and drives the trainer in this process or as a real child."""
+
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from emberfl_agent.spool import Spool
+from emberfl_agent.trainer.control import Control
+from emberfl_agent.trainer.serving import answer
+from emberfl_agent.trainer_link import REPORTS, Finished, Saved, TaskSource, Work, to_line
+from emberfl_shared import codec
+from emberfl_shared.durable import read_chunks, sha256_of
+from emberfl_shared.layout import changing, layout_sha256, with_roles
+from emberfl_shared.protocol import Assignment, Plan, Recipe
+from emberfl_shared.tensors import to_safetensors
+
+TASKS = Path(__file__).with_name("tasks.py")
+
+
+def every(steps):
+    return Plan(interval=steps, reason="a test")
+
+
+def saved_steps(reports):
+    return [report.step for report in reports if isinstance(report, Saved)]
+
+
+def run(work, on_report=lambda report, control: None):
+    """All reports, the last one included."""
+    reports, control = [], Control(work.assignment.plan)
+
+    def send(report):
+        reports.append(report)
+        on_report(report, control)
+
+    reports.append(answer((work, control), send))
+    return reports
+
+
+def result_of(work):
+    last = run(work)[-1]
+    assert isinstance(last, Finished), last
+    return last.result
+
+
+class Job:
+    """A job whose first model has been made and put into the spool."""
+
+    def __init__(self, spool, task, data, **recipe):
+        self.spool, self.source = Spool(spool), TaskSource(task=task, data=data)
+        defaults = {"task": "task", "params": {}, "seed": 0, "steps": 12, "batch_size": 8}
+        defaults |= {"learning_rate": 0.03, "compression": "lossless"}
+        self.recipe = Recipe(**defaults | recipe)
+        self.pinned = {}
+        self.first = result_of(self.work("first", kind="initialize"))
+        self.layout = self.first.layout
+        tensors = codec.decode(self.update("first", self.first), {})
+        self.frozen = {name: tensors[name] for name in with_roles(self.layout, "frozen")}
+        self.pinned = {
+            "task_version": self.first.task_version,
+            "layout_sha256": layout_sha256(self.layout),
+            "frozen": self.store(self.frozen) if self.frozen else None,
+        }
+        self.publish({name: tensors[name] for name in changing(self.layout)})
+
+    def store(self, tensors):
+        content = to_safetensors(tensors)
+        self.spool.save_model(sha256_of([content]), content)
+        return sha256_of([content])
+
+    def publish(self, tensors):
+        self.base = tensors
+        self.pinned["model"] = self.store(tensors)
+
+    def work(self, name, *, interval=None, device="pi", packed=(), **assignment):
+        defaults = {"id": name, "kind": "train", "job": "job", "round": 1, "attempt": 1}
+        defaults |= {"recipe": self.recipe, "plan": every(interval), "seconds_left": 60}
+        return Work(
+            assignment=Assignment(**defaults | self.pinned | assignment),
+            device=device,
+            source=self.source,
+            spool=self.spool.path,
+            sealing_secret="ab" * 32,
+            packed=packed,
+            threads=1,
+        )
+
+    def update(self, name, result):
+        return read_chunks(self.spool.work(name).update_path(result.sha256))
+
+    def trained(self, name, result):
+        return codec.decode(self.update(name, result), self.base)
+
+
+class Child:
+    def __init__(self, process, link):
+        self.process, self.link, self._lines = process, link, link.makefile("rb")
+
+    def send(self, command):
+        self.link.sendall(to_line(command))
+
+    def until(self, *kinds):
+        while True:
+            report = REPORTS.validate_json(self._lines.readline())
+            if isinstance(report, kinds):
+                return report
+            assert report.type not in ("failed", "finished", "stopped"), report
+
+
+@contextmanager
+def child(*commands):
+    """A trainer process that finds `commands` waiting. Leaving the block sends it SIGKILL."""
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall(b"".join(map(to_line, commands)))
+        with theirs:
+            command = [sys.executable, "-m", "emberfl_agent.trainer", str(theirs.fileno())]
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        try:
+            yield Child(process, ours)
+        finally:
+            process.kill()
+            process.wait()
