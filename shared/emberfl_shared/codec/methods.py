@@ -151,8 +151,13 @@ def _float_difference(block: Array, base: Array) -> Array:
     return difference
 
 
+def _finfo(dtype: np.dtype[Any]) -> Any:
+    """Like np.finfo, which does not know bfloat16."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def _largest(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
+    return float(_finfo(dtype).max)
 
 
 def _peak(parts: Iterator[Array]) -> float:
@@ -174,7 +179,7 @@ def _scale(array: Array, base: Array) -> float:
     if not _LEVELS * float(np.finfo(working).tiny) <= peak < largest / 2:
         return 0.0
     # Only a step near the gap between the type's two largest values can round up to infinity.
-    may_overflow = peak > largest * float(ml_dtypes.finfo(array.dtype).eps)
+    may_overflow = peak > largest * float(_finfo(array.dtype).eps)
     if may_overflow and not _far_from_overflow(array):
         return 0.0
     return float(working(peak / _LEVELS))

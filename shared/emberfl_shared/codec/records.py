@@ -63,7 +63,7 @@ class RecordReader:
         return body if stored == size else self._decompress(body, size)
 
     def expect_end(self) -> None:
-        if self._unread or next(self._chunks, b""):
+        if self._unread or any(self._chunks):
             raise BadBlobError("the tensor stream has extra bytes after its end")
 
     def _decompress(self, frame: memoryview, size: int) -> bytes:
