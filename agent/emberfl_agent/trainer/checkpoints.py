@@ -13,11 +13,10 @@ from emberfl_shared import codec
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.layout import Layout, with_roles
 from emberfl_shared.protocol import Assignment, Evaluation
-from emberfl_shared.tensors import Array, Tensors
+from emberfl_shared.tensors import Tensors
 
 FORMAT = 1
 _HEADER = "header"  # JSON, kept as an array so that it is compressed and may be of any size
-_DROPPED_BITS = 20  # of a float32's 23 bits of mantissa
 
 
 class UnusableCheckpointError(EmberError):
@@ -51,10 +50,10 @@ class CheckpointFormat:
             "evaluation": evaluation and evaluation.model_dump(),
         }
         arrays = {**snapshot.arrays, _HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
-        if not exact:
-            arrays |= {name: _coarse(a) for name, a in arrays.items() if name.startswith(OPTIMIZER)}
-        lossy = set() if exact else self._parameters & arrays.keys()
-        chunks = codec.encode(arrays, self._base, quantise=lossy)
+        # Optimizer state has no base, so the codec rounds its mantissas. Evenly spaced levels
+        # would turn Adam's small second moments into zeros, and Adam divides by them.
+        lossy = [name for name in arrays if name in self._parameters or name.startswith(OPTIMIZER)]
+        chunks = codec.encode(arrays, self._base, quantise=() if exact else lossy)
         return seal(chunks, self._secret, self._context(snapshot.step))
 
     def unpack(self, chunks: Iterable[bytes], step: int) -> Checkpoint:
@@ -77,15 +76,3 @@ class CheckpointFormat:
 
     def _context(self, step: int) -> bytes:
         return f"{self._assignment.id}/{step}".encode()
-
-
-def _coarse(array: Array) -> Array:
-    """Round to 3 bits of mantissa, which compresses to about a byte a value.
-
-    Evenly spaced levels would round Adam's small second moments to zero, and it divides by them.
-    """
-    if array.dtype != np.float32 or array.size <= 1:  # A lone number is a count or a rate.
-        return array
-    bits = array.view(np.uint32) + np.uint32(1 << (_DROPPED_BITS - 1))
-    rounded: Array = (bits >> _DROPPED_BITS << _DROPPED_BITS).view(np.float32)
-    return rounded

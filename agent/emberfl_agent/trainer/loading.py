@@ -39,7 +39,7 @@ def make_task(task_class: type[Task], recipe: Recipe) -> Task:
     vars(task).update(settings)
     accepted = inspect.signature(task_class.__init__).parameters
     arguments = {name: value for name, value in settings.items() if name in accepted}
-    task.__init__(**arguments)  # type: ignore[misc, arg-type]
+    task.__init__(**arguments)  # type: ignore[misc]
     return task
 
 
