@@ -10,6 +10,7 @@ from pydantic import Field, JsonValue
 from emberfl_shared.fields import Amount, Compression, Count, Label, Message, Name, Sha256
 from emberfl_shared.layout import MAX_TENSORS, TensorSpec
 
+PROBLEM_CONTENT_TYPE = "application/problem+json"
 TUS_VERSION = "1.0.0"
 TUS_CONTENT_TYPE = "application/offset+octet-stream"
 
@@ -49,6 +50,14 @@ ERROR_MEANINGS: dict[ErrorKind, str] = {
     "task_error": "the task raised an error; the traceback is in the device's log",
     "task_version": "it has another version of the task than the job's",
 }
+
+
+class Problem(Message):
+    """Every error reply, as RFC 9457 lays it out."""
+
+    title: str
+    status: int
+    detail: str
 
 
 class Enrolment(Message):
@@ -133,16 +142,18 @@ class CheckIn(Message):
     telemetry: Telemetry
     progress: Progress | None = None
     error: ErrorKind | None = None  # why the device is backing off
+    wait_seconds: Amount = 0  # the reply may be held this long if there is no news
 
 
 class Orders(Message):
-    """The reply to a check-in. It is held until there is news, or for one heartbeat."""
+    """The reply to a check-in."""
 
     assignment: Assignment | None
     keep: list[Name]  # every assignment that may still count; other work is to be dropped
     addresses: list[str]
-    heartbeat_seconds: float  # the next check-in is held for at most this while working
-    idle_seconds: float  # and for at most this otherwise
+    job_running: bool  # for one of the device's tasks, so its trainer is worth keeping warm
+    heartbeat_seconds: float  # the time between check-ins while working
+    idle_seconds: float  # and otherwise
 
 
 class CheckpointNote(Message):

@@ -1,0 +1,188 @@
+"""One assignment from start to end: fetch, train, deliver. It may begin from any cut."""
+
+import asyncio
+import errno
+import logging
+
+from emberfl_agent.daemon import fetching, setbacks
+from emberfl_agent.daemon.checkpoint_sender import CheckpointSender
+from emberfl_agent.daemon.device import Device
+from emberfl_agent.daemon.link import RefusedError
+from emberfl_agent.trainer_link import (
+    Failed,
+    Finished,
+    Replan,
+    Report,
+    Saved,
+    SaveFailed,
+    Started,
+    Stepped,
+    TaskSource,
+    Work,
+)
+from emberfl_shared.logs import event
+from emberfl_shared.protocol import (
+    Assignment,
+    ErrorKind,
+    Failure,
+    Plan,
+    Progress,
+    RemoteCheckpoint,
+    Result,
+)
+
+log = logging.getLogger(__name__)
+
+LAST_UPLOAD_SECONDS = 20.0
+
+
+class Errand:
+    def __init__(self, device: Device, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.progress = Progress(assignment=assignment.id)
+        self.error: ErrorKind | None = None
+        self.delivering = False
+        self._device = device
+        self._folder = device.spool.work(assignment.id)
+        self._sender = CheckpointSender(device, lambda: self.progress, self._checkpoint_sent)
+        self._title = f"{assignment.job}, round {assignment.round}"
+
+    def refresh(self, assignment: Assignment) -> None:
+        if assignment.plan != self.assignment.plan:
+            self._device.supervisor.tell(Replan(plan=assignment.plan))
+        self.assignment = assignment
+
+    async def run(self) -> None:
+        try:
+            await self._until_settled()
+        except RefusedError as refusal:
+            self.log(logging.WARNING, "refused", refusal.detail)
+
+    async def wind_down(self, *, save: bool) -> None:
+        """After `run` has been cancelled: stop the trainer, keeping its work if it may count."""
+        for report in await self._device.supervisor.interrupt(save=save):
+            self._hear(report)
+        await self._sender.finish(LAST_UPLOAD_SECONDS if save else 0)
+
+    async def _until_settled(self) -> None:
+        failures = 0
+        while True:
+            saved_before = self.progress.saved_step
+            failed = await self._try_once()
+            if failed is None:
+                return None
+            self.log(logging.ERROR, "failed", failed.detail, error=failed.error)
+            if failed.error in setbacks.DEATHS:
+                self._device.faults.count_crash()
+            failures = 1 if self.progress.saved_step > saved_before else failures + 1
+            pause = setbacks.seconds_until_retry(failed.error, failures)
+            if pause is None:
+                return await self._put("failure", Failure(error=failed.error))
+            if pause:
+                self.error = failed.error
+                self._device.has_news.set()
+                await asyncio.sleep(pause)
+
+    async def _try_once(self) -> Failed | None:
+        try:
+            with self._device.faults.working():
+                outcome = await asyncio.to_thread(self._folder.result) or await self._train()
+                if isinstance(outcome, Failed):
+                    return outcome
+                await self._sender.finish(0)
+                await self._deliver(outcome)
+                return None
+        except RefusedError as refusal:
+            if refusal.status in (401, 410):
+                raise
+            # Unless the aggregator has ended the assignment, it is still waiting for an answer.
+            return Failed(error="damaged_spool", detail=refusal.detail)
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            return Failed(error="disk_full" if full else "damaged_spool", detail=str(error))
+
+    async def _train(self) -> Result | Failed:
+        device, task = self._device, self._device.settings.tasks.get(self.assignment.recipe.task)
+        if task is None:
+            return Failed(error="missing_package", detail="this device no longer offers the task")
+        await device.supervisor.warm_up()  # torch loads while the model downloads.
+        packed = await fetching.fetch_models(device, self.assignment)
+        await fetching.fetch_checkpoint(device, self.assignment)
+        self._offer_unsent_checkpoint()
+        work = Work(
+            assignment=self.assignment,
+            device=device.name,
+            source=TaskSource(task=task.source, data=task.data),
+            spool=device.spool.path,
+            sealing_secret=device.identity.sealing_secret,
+            packed=packed,
+            threads=device.settings.threads,
+        )
+        async for report in device.supervisor.ask(work):
+            self._hear(report)
+        if isinstance(report, Finished):
+            return report.result
+        assert isinstance(report, Failed)
+        return report
+
+    def _offer_unsent_checkpoint(self) -> None:
+        """Finish an upload that a cut interrupted."""
+        remote, exact = self.assignment.checkpoint, self.assignment.recipe.compression == "lossless"
+        newest = next((c for c in self._folder.checkpoints() if c.exact == exact), None)
+        if newest and (remote is None or newest.step > remote.step):
+            self._sender.offer(newest.step, newest.path)
+
+    def _hear(self, report: Report) -> None:
+        match report:
+            case Started(step=step, restored=restored):
+                self.error = None
+                self._advance(step=step, saved_step=step)
+                how = f"resumed at step {step}" if restored else "training"
+                self.log(logging.INFO, "resumed" if restored else "started", how, step=step)
+            case Stepped(step=step):
+                self._advance(step=step, step_seconds=report.step_seconds)
+            case Saved(step=step):
+                if step:  # Step 0 holds no tensors, so it says nothing of a checkpoint's cost.
+                    self._advance(
+                        step=max(step, self.progress.step),
+                        saved_step=step,
+                        step_seconds=report.step_seconds,
+                        checkpoint_bytes=report.upload_bytes,
+                    )
+                self.log(logging.INFO, "saved", f"saved step {step}", step=step)
+                self._sender.offer(step, report.upload)
+            case SaveFailed():
+                self.error = report.error
+                self.log(logging.WARNING, "save_failed", f"cannot checkpoint: {report.detail}")
+
+    async def _deliver(self, result: Result) -> None:
+        device = self._device
+        if sha256 := result.sha256:
+            with self._folder.update_path(sha256).open("rb") as file:
+                await device.link.persist(
+                    lambda: device.transfers.upload(self.assignment.id, sha256, file)
+                )
+        self.delivering = True
+        try:
+            await self._put("result", result)
+        except RefusedError as refusal:
+            if refusal.status != 422:
+                raise
+            self.log(logging.ERROR, "refused", refusal.detail)
+            await self._put("failure", Failure(error="task_error"))
+        else:
+            self.log(logging.INFO, "delivered", "delivered")
+
+    async def _put(self, what: str, message: Result | Failure) -> None:
+        link, path = self._device.link, f"/device/assignments/{self.assignment.id}/{what}"
+        await link.persist(lambda: link.tell("PUT", path, message))
+
+    def _checkpoint_sent(self, checkpoint: RemoteCheckpoint, plan: Plan) -> None:
+        self.refresh(self.assignment.model_copy(update={"checkpoint": checkpoint, "plan": plan}))
+
+    def _advance(self, **changes: object) -> None:
+        self.progress = self.progress.model_copy(update=changes)
+
+    def log(self, level: int, name: str, text: str, **fields: object) -> None:
+        extra = event(name, job=self.assignment.job, round=self.assignment.round, **fields)
+        log.log(level, "%s: %s", self._title, text, extra=extra)

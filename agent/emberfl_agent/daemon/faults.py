@@ -1,0 +1,61 @@
+"""Counts unclean ends of work, and the working time that they happened in."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from emberfl_agent.daemon.state_file import StateFile
+from emberfl_shared.fields import Amount, Count, Message
+
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+SAVE_SECONDS = 60.0  # A cut loses at most this much of the working time.
+
+
+class Counters(Message):
+    power_cuts: Count = 0
+    crashes: Count = 0
+    working_seconds: Amount = 0
+    working_since_boot: str | None = None  # Still set at a start, it means an unclean end.
+
+
+def this_boot() -> str:
+    return BOOT_ID.read_text().strip() if BOOT_ID.exists() else "unknown"
+
+
+class Faults:
+    def __init__(self, path: Path, boot: str) -> None:
+        self._file = StateFile(path, Counters())
+        self._boot = boot
+        self._counted_until: float | None = None
+        found = self._file.value
+        if found.working_since_boot is not None:
+            rebooted = found.working_since_boot != boot
+            self._file.update(
+                power_cuts=found.power_cuts + rebooted,
+                crashes=found.crashes + (not rebooted),
+                working_since_boot=None,
+            )
+
+    def counters(self) -> Counters:
+        if self._counted_until and time.monotonic() - self._counted_until > SAVE_SECONDS:
+            self._file.update(working_seconds=self._working_seconds())
+            self._counted_until = time.monotonic()
+        return self._file.value.model_copy(update={"working_seconds": self._working_seconds()})
+
+    def count_crash(self) -> None:
+        self._file.update(crashes=self._file.value.crashes + 1)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._file.update(working_since_boot=self._boot)
+        self._counted_until = time.monotonic()
+        try:
+            yield
+        finally:
+            self._file.update(working_since_boot=None, working_seconds=self._working_seconds())
+            self._counted_until = None
+
+    def _working_seconds(self) -> float:
+        uncounted = time.monotonic() - self._counted_until if self._counted_until else 0
+        return self._file.value.working_seconds + uncounted

@@ -1,0 +1,69 @@
+"""Brings the spool what an assignment needs and it lacks."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from emberfl_agent.daemon.device import Device
+from emberfl_agent.daemon.link import RefusedError
+from emberfl_agent.spool import SpooledCheckpoint, WorkFolder, is_intact
+from emberfl_agent.trainer_link import Packed
+from emberfl_shared.protocol import Assignment
+
+log = logging.getLogger(__name__)
+
+
+async def fetch_models(device: Device, assignment: Assignment) -> list[Packed]:
+    """Returns the downloads, which the trainer unpacks and verifies."""
+    spool, packed = device.spool, []
+    bases = [base for base in assignment.bases if spool.model_path(base).exists()]
+    for sha256, base in ((assignment.frozen, None), (assignment.model, next(iter(bases), None))):
+        if sha256 and not spool.model_path(sha256).exists():
+            packed.append(await _fetch_model(device, assignment, sha256, base))
+    return packed
+
+
+async def fetch_checkpoint(device: Device, assignment: Assignment) -> None:
+    """Download the aggregator's copy if it is the newest good one."""
+    folder = device.spool.work(assignment.id)
+    best = await asyncio.to_thread(_best_intact, folder)
+    remote = assignment.checkpoint
+    if remote is None or (best and best.step >= remote.step):
+        return
+    exact = assignment.recipe.compression == "lossless"
+    target = folder.checkpoint_path(remote.step, remote.sha256, exact=exact)
+    try:
+        await _download(device, assignment, f"checkpoints/{remote.sha256}", target)
+    except RefusedError as refusal:
+        if refusal.status != 404:
+            raise
+        log.warning("going on without the aggregator's checkpoint: %s", refusal)
+
+
+def _best_intact(folder: WorkFolder) -> SpooledCheckpoint | None:
+    for checkpoint in folder.checkpoints():
+        if is_intact(checkpoint.path):
+            return checkpoint
+        log.warning("dropping the damaged checkpoint of step %d", checkpoint.step)
+        checkpoint.path.unlink(missing_ok=True)
+    return None
+
+
+async def _fetch_model(
+    device: Device, assignment: Assignment, sha256: str, base: str | None
+) -> Packed:
+    target = device.spool.packed_path(sha256, base)
+    try:
+        if not target.exists():
+            query = f"?base={base}" if base else ""
+            await _download(device, assignment, f"models/{sha256}{query}", target)
+    except RefusedError as refusal:
+        if base is None or refusal.status != 404:
+            raise
+        return await _fetch_model(device, assignment, sha256, None)
+    return Packed(sha256=sha256, base=base)
+
+
+async def _download(device: Device, assignment: Assignment, what: str, target: Path) -> None:
+    path = f"/device/assignments/{assignment.id}/{what}"
+    await device.link.persist(lambda: device.transfers.download(path, target))

@@ -1,0 +1,23 @@
+"""What to do when training fails."""
+
+from emberfl_shared.protocol import ErrorKind
+
+# These may pass by themselves. Any other error would only happen again.
+PASSING: tuple[ErrorKind, ...] = (
+    "crashed",
+    "disk_full",
+    "out_of_memory",
+    "task_error",
+)
+DEATHS: tuple[ErrorKind, ...] = ("crashed", "illegal_instruction", "out_of_memory")
+TRIES = 3
+
+
+def seconds_until_retry(error: ErrorKind, failures_without_progress: int) -> float | None:
+    """None means to give the attempt up, so that the aggregator can ask another device."""
+    if error == "damaged_spool":
+        # Each try may find one more bad file, and fetching it again is the whole cure.
+        return 0.0 if failures_without_progress <= 2 * TRIES else None
+    if error not in PASSING or failures_without_progress >= TRIES:
+        return None
+    return 0.5 * 4.0 ** (failures_without_progress - 1)

@@ -1,0 +1,107 @@
+"""Enrolling a device, and choosing the tasks that it offers."""
+
+import asyncio
+import ssl
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import httpx
+
+from emberfl_agent.daemon.link import Link, RefusedError, UnreachableError
+from emberfl_agent.daemon.supervisor import Supervisor
+from emberfl_agent.home import AgentSettings, Home, Membership, TaskSettings
+from emberfl_agent.trainer_link import Failed, Inspect, Inspected
+from emberfl_shared.errors import EmberError
+from emberfl_shared.protocol import Enrolment
+from emberfl_shared.settings_file import suggest, validate
+from emberfl_shared.trust import JoinToken, fingerprint
+
+TASK_GROUP = "emberfl.tasks"
+
+
+def with_task(settings: AgentSettings, source: str, data: Path) -> AgentSettings:
+    if not data.is_dir():
+        raise EmberError(f"the data folder {data} does not exist")
+    place, colon, class_name = source.rpartition(":")
+    if place.endswith(".py"):
+        if not Path(place).is_file():
+            raise EmberError(f"the task file {place} does not exist")
+        source = f"{Path(place).absolute()}:{class_name}"
+    name = asyncio.run(_inspect(source)) if colon else _installed(source)
+    tasks = settings.tasks | {name: TaskSettings(source=source, data=data.absolute())}
+    return validate(AgentSettings, dict(settings) | {"tasks": tasks}, "the task's name")
+
+
+def join(home: Home, token: JoinToken, name: str, settings: AgentSettings) -> None:
+    """Safe to repeat after a cut at any point: the identity is on disk before it is sent."""
+    if home.has_joined():
+        known = home.membership()
+        if token.ca_sha256 != (fingerprint(known.ca) if known.ca else None):
+            raise EmberError(f"{home.path} has joined another aggregator; use a new --home")
+    enrolment = validate(
+        Enrolment,
+        {
+            "join_secret": token.secret,
+            "name": name,
+            "credential": home.ensure_identity().credential,
+            "tasks": list(settings.tasks),
+        },
+    )
+    causes = []
+    for address in token.addresses:
+        try:
+            membership = Membership(
+                name=name,
+                addresses=list(dict.fromkeys([address, *token.addresses])),
+                ca=_fetch_ca(address, token.ca_sha256) if token.ca_sha256 else None,
+                server_name=token.server_name,
+            )
+            asyncio.run(_enrol(membership, enrolment))
+        except (UnreachableError, httpx.HTTPError, httpx.InvalidURL) as error:
+            causes.append(f"{address}: {error}")
+        except RefusedError as refusal:
+            raise EmberError(refusal.detail) from None
+        else:
+            home.save_settings(settings)
+            home.save_membership(membership)
+            return
+    raise EmberError("cannot reach the aggregator\n  " + "\n  ".join(causes))
+
+
+def _installed(name: str) -> str:
+    installed = sorted(entry_points(group=TASK_GROUP).names)
+    if name not in installed:
+        raise EmberError(
+            f"no task named {name!r} is installed{suggest(name, installed)}; "
+            f"choose from {', '.join(installed)}, or name your own as file.py:Class"
+        )
+    return name
+
+
+async def _inspect(source: str) -> str:
+    supervisor = Supervisor()
+    try:
+        async for report in supervisor.ask(Inspect(task=source)):
+            if isinstance(report, Failed):
+                raise EmberError(f"cannot load the task {source}: {report.detail}")
+        assert isinstance(report, Inspected)
+        return report.name
+    finally:
+        await supervisor.close()
+
+
+def _fetch_ca(address: str, pinned: str) -> str:
+    """Unverified, and with no secret: the hash in the token is what vouches for the answer."""
+    reply = httpx.get(f"{address}/v1/enrolment/ca", verify=False, timeout=10)
+    try:
+        if fingerprint(reply.text) == pinned:
+            # Rebuilt from what was hashed, so that no second certificate rides along.
+            return ssl.DER_cert_to_PEM_cert(ssl.PEM_cert_to_DER_cert(reply.text))
+    except ValueError:
+        pass
+    raise UnreachableError("what answers there is not the aggregator that made the token")
+
+
+async def _enrol(membership: Membership, enrolment: Enrolment) -> None:
+    async with Link(membership, membership.addresses, credential=None) as link:
+        await link.tell("POST", "/enrolment", enrolment)

@@ -1,0 +1,66 @@
+"""The calls that an agent makes, apart from transfers."""
+
+import asyncio
+from contextlib import suppress
+
+from fastapi import APIRouter
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import PlainTextResponse
+
+from emberfl_aggregator.api.callers import Device, Service
+from emberfl_aggregator.service import check_ins, credentials, deliveries
+from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_shared.fields import Name
+from emberfl_shared.protocol import (
+    CheckIn,
+    CheckpointNote,
+    Enrolment,
+    Failure,
+    Orders,
+    Plan,
+    Result,
+)
+
+router = APIRouter(tags=["device"])
+
+
+@router.get("/enrolment/ca", response_class=PlainTextResponse)
+async def certificate_authority(aggregator: Service) -> str:
+    """The CA that a join token pins, to be checked against its hash before any secret is sent."""
+    if aggregator.trust.ca is None:
+        raise NotFoundError("this aggregator's certificate comes from a public authority")
+    return aggregator.trust.ca
+
+
+@router.post("/enrolment", status_code=204)
+def enrol(aggregator: Service, enrolment: Enrolment) -> None:
+    credentials.enrol(aggregator, enrolment)
+
+
+@router.post("/device/check-in")
+async def check_in(aggregator: Service, device: Device, message: CheckIn) -> Orders:
+    """Held until the device's orders change, or its next check-in is due."""
+    with aggregator.wakeups.listen(device) as woken:
+        if news := await run_in_threadpool(check_ins.check_in, aggregator, device, message):
+            return news
+        hold = aggregator.pace.heartbeat if message.progress else aggregator.pace.idle
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(woken.wait(), min(hold, message.wait_seconds))
+    return await run_in_threadpool(check_ins.orders_for, aggregator, device)
+
+
+@router.put("/device/assignments/{assignment}/checkpoint")
+def put_checkpoint(
+    aggregator: Service, device: Device, assignment: Name, note: CheckpointNote
+) -> Plan:
+    return deliveries.accept_checkpoint(aggregator, device, assignment, note)
+
+
+@router.put("/device/assignments/{assignment}/result", status_code=204)
+def put_result(aggregator: Service, device: Device, assignment: Name, result: Result) -> None:
+    deliveries.accept_result(aggregator, device, assignment, result)
+
+
+@router.put("/device/assignments/{assignment}/failure", status_code=204)
+def put_failure(aggregator: Service, device: Device, assignment: Name, failure: Failure) -> None:
+    deliveries.accept_failure(aggregator, device, assignment, failure)

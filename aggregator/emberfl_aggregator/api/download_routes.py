@@ -1,0 +1,72 @@
+"""Downloads that resume from a byte offset, with `Range: bytes=N-`."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+from fastapi import APIRouter, Header, HTTPException
+from fastapi.responses import StreamingResponse
+from starlette.background import BackgroundTask
+
+from emberfl_aggregator.api.callers import Device, Service
+from emberfl_aggregator.service import downloads
+from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.uploads import StoredBytes, Upload
+from emberfl_shared.fields import Name, Sha256
+
+ByteRange = Annotated[str, Header(alias="Range")]
+
+router = APIRouter(prefix="/device/assignments/{assignment}", tags=["device"])
+
+
+@router.get("/models/{sha256}")
+def download_model(
+    aggregator: Service,
+    device: Device,
+    assignment: Name,
+    sha256: Sha256,
+    base: Sha256 | None = None,
+    byte_range: ByteRange = "",
+) -> StreamingResponse:
+    """In the codec's format, as a difference from `base` if one is named."""
+    stored = downloads.model(aggregator, device, assignment, sha256, base)
+    return _send(aggregator, assignment, stored, byte_range)
+
+
+@router.get("/checkpoints/{sha256}")
+def download_checkpoint(
+    aggregator: Service,
+    device: Device,
+    assignment: Name,
+    sha256: Sha256,
+    byte_range: ByteRange = "",
+) -> StreamingResponse:
+    stored = downloads.checkpoint(aggregator, Upload(device, assignment, sha256))
+    return _send(aggregator, assignment, stored, byte_range)
+
+
+def _send(
+    aggregator: Aggregator, assignment: str, stored: StoredBytes, byte_range: str
+) -> StreamingResponse:
+    # HTTP lets a server ignore any other form of range.
+    wanted = re.fullmatch(r"bytes=([0-9]{1,18})-", byte_range)
+    start, length = int(wanted[1]) if wanted else 0, stored.length
+    if wanted and start >= length:
+        raise HTTPException(
+            416, f"there are {length} bytes", {"Content-Range": f"bytes */{length}"}
+        )
+    headers = {"Accept-Ranges": "bytes", "Content-Length": str(length - start)}
+    if wanted:
+        headers["Content-Range"] = f"bytes {start}-{length - 1}/{length}"
+    sent = 0
+
+    def counted() -> Iterator[bytes]:
+        nonlocal sent
+        for chunk in stored.stream(start):
+            sent += len(chunk)
+            yield chunk
+
+    record = BackgroundTask(lambda: downloads.count_sent(aggregator, assignment, sent))
+    return StreamingResponse(
+        counted(), 206 if wanted else 200, headers, "application/octet-stream", record
+    )

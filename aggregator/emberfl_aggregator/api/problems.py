@@ -1,0 +1,64 @@
+"""Every error as an RFC 9457 problem."""
+
+import errno
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from sqlalchemy.exc import OperationalError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from emberfl_aggregator.service import refusals
+from emberfl_shared.errors import BadBlobError, EmberError
+from emberfl_shared.protocol import PROBLEM_CONTENT_TYPE, Problem
+from emberfl_shared.settings_file import explain
+
+log = logging.getLogger(__name__)
+
+_STATUSES: dict[type[Exception], int] = {
+    refusals.UnauthenticatedError: 401,
+    refusals.NotFoundError: 404,
+    refusals.ConflictError: 409,
+    refusals.OverError: 410,
+    refusals.TooLargeError: 413,
+    BadBlobError: 503,  # Damage to what a caller sent is caught earlier, so this is our own store.
+    EmberError: 422,
+}
+
+
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    # A caller's text may hold lone surrogates, which JSON in UTF-8 cannot.
+    detail = detail[:2000].encode(errors="replace").decode()
+    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
+    return Response(body.model_dump_json(), status, headers, PROBLEM_CONTENT_TYPE)
+
+
+def install(app: FastAPI) -> None:
+    kinds = (EmberError, RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*kinds, OSError, OperationalError):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(_request: Request, error: Exception) -> Response:
+    match error:
+        case EmberError():
+            status = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
+            challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+            return problem(status, str(error), challenge)
+        case RequestValidationError():
+            return problem(422, explain(error.errors()))
+        case HTTPException():
+            return problem(error.status_code, error.detail, error.headers)
+        case ClientDisconnect():
+            return problem(400, "the request was cut short")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            status, cause = 507, "the aggregator's disk is full"
+        case OperationalError():
+            status, cause = 503, f"the aggregator's database failed: {error.orig}"
+        case _:
+            status, cause = 503, f"the aggregator's store failed: {getattr(error, 'strerror', '')}"
+    log.error("%s", cause)
+    return problem(status, cause)

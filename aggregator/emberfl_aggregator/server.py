@@ -1,0 +1,114 @@
+"""`emberfl serve`: puts the parts together and runs them under uvicorn."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import ssl
+from pathlib import Path
+
+import filelock
+import uvicorn
+from pydantic import ValidationError
+
+from emberfl_aggregator import addresses
+from emberfl_aggregator.api.app import create_app
+from emberfl_aggregator.certificates import OperatorCertificate, OwnAuthority
+from emberfl_aggregator.service import background, credentials, weights
+from emberfl_aggregator.service.context import Aggregator, Pace
+from emberfl_shared.durable import make_folder, write_durably
+from emberfl_shared.errors import EmberError
+from emberfl_shared.logs import event
+from emberfl_shared.trust import PROFILE_FILE, Profile, new_secret
+
+log = logging.getLogger(__name__)
+
+RENEWAL_SECONDS = 86_400
+# Longer than a client keeps an idle connection, so that it is never this side that hangs up.
+KEEP_ALIVE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, aggregator: Aggregator, identity: OwnAuthority | OperatorCertificate):
+        self._aggregator, self._identity = aggregator, identity
+        self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        identity.load_into(self._tls)
+        super().__init__(
+            uvicorn.Config(
+                create_app(aggregator),
+                ssl_context_factory=lambda _config, _default: self._tls,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                date_header=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=3,
+            )
+        )
+
+    async def main_loop(self) -> None:
+        gc.freeze()  # Start-up objects live for ever, and scanning them delays requests.
+        renewing = asyncio.create_task(self._renew_daily())
+        await super().main_loop()
+        renewing.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._aggregator.wakeups.wake_all()
+        await super().shutdown(sockets)
+
+    async def _renew_daily(self) -> None:
+        while True:
+            await asyncio.sleep(RENEWAL_SECONDS)
+            try:
+                self._identity.load_into(self._tls)
+            except (OSError, EmberError) as error:
+                log.error("the certificate in use was not renewed: %s", error)
+
+
+def serve(
+    state: Path,
+    listen: str,
+    advertise: list[str],
+    pace: Pace,
+    certificate: OperatorCertificate | None = None,
+) -> None:
+    advertised = [addresses.checked(address) for address in advertise]
+    if certificate and not advertised:
+        raise EmberError("with your own certificate, --advertise an address that it names")
+    make_folder(state)
+    try:
+        lock = filelock.FileLock(state / "lock", mode=0o600).acquire(blocking=False)
+    except filelock.Timeout:
+        raise EmberError(f"another aggregator is using {state}") from None
+    with lock, addresses.bind(listen) as listener:
+        advertised = advertised or addresses.default_addresses(listener)
+        url = advertised[0] if certificate else addresses.local_url(listener)
+        hosts = ["localhost", *map(addresses.host_of, [url, *advertised])]
+        identity = certificate or OwnAuthority(state / "tls", hosts)
+        aggregator = Aggregator(state, advertised, identity.trust(), pace)
+        aggregator.blobs.delete(weights.INBOX)
+        server = _Server(aggregator, identity)
+        with background.running(aggregator):
+            _write_profile(aggregator, state / PROFILE_FILE, url)
+            up = event("up", port=listener.getsockname()[1])
+            log.info("serving at %s", ", ".join(advertised), extra=up)
+            log.info("operator's profile: %s", state / PROFILE_FILE)
+            # uvicorn raises a signal again once it has stopped; this lets us tidy up first.
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(stop, server.handle_exit)
+            server.run([listener])
+        aggregator.database.close()
+
+
+def _write_profile(aggregator: Aggregator, path: Path, url: str) -> None:
+    """Deleting the file is how an operator's token is replaced."""
+    try:
+        token = Profile.model_validate_json(path.read_bytes()).token
+    except (FileNotFoundError, ValidationError):
+        token = new_secret()
+    credentials.set_operator_token(aggregator, token)
+    profile = Profile(url=url, token=token, **dict(aggregator.trust))
+    write_durably(path, profile.model_dump_json(indent=2).encode())

@@ -1,0 +1,1 @@
+"""Carries out decisions against the store. Knows nothing of HTTP."""

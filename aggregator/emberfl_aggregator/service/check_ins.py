@@ -1,0 +1,139 @@
+"""A device says how it is, and learns what to do."""
+
+from sqlmodel import Session, col, delete, select, update
+
+from emberfl_aggregator.decisions import rounds
+from emberfl_aggregator.service import planning, queries, round_driver
+from emberfl_aggregator.service.context import Aggregator, Change
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    DeviceRow,
+    JobRow,
+    OfferRow,
+    ParticipantRow,
+)
+from emberfl_shared.protocol import (
+    ERROR_MEANINGS,
+    Assignment,
+    CheckIn,
+    Orders,
+    Plan,
+    RemoteCheckpoint,
+)
+
+MAX_BASES = 8
+
+
+def check_in(aggregator: Aggregator, name: str, message: CheckIn) -> Orders | None:
+    """Orders if they are news to the device; otherwise the caller may hold the reply."""
+    with aggregator.change() as change:
+        device = change.session.get_one(DeviceRow, name)
+        restarted = device.run != message.run
+        appeared = restarted or device.expected_by < change.now
+        device.run, device.last_seen = message.run, change.now
+        planning.record_telemetry(device, message.telemetry)
+        if restarted:
+            _start_afresh(change, name, message)
+
+        assignments = queries.open_assignments(change.session, name)
+        device.expected_by = change.now + change.pace.silence_allowed(working=bool(assignments))
+        for assignment in assignments:
+            _hear_about(change, assignment, device, message, restarted=restarted)
+        if appeared:
+            round_driver.sweep(change)
+
+        current = _current(change.session, name)
+        believed = message.progress.assignment if message.progress else None
+        if not message.wait_seconds or believed != (current.id if current else None):
+            return _orders(aggregator, change.session, name)
+        return None
+
+
+def orders_for(aggregator: Aggregator, device: str) -> Orders:
+    with aggregator.database.read() as session:
+        return _orders(aggregator, session, device)
+
+
+def set_offers(change: Change, device: str, tasks: list[str]) -> None:
+    change.session.exec(delete(OfferRow).where(col(OfferRow.device) == device))
+    change.session.add_all(OfferRow(task=task, device=device) for task in set(tasks))
+
+
+def _start_afresh(change: Change, device: str, message: CheckIn) -> None:
+    set_offers(change, device, message.tasks)
+    # Its owner may have mended what made it fail.
+    own_rows = col(ParticipantRow.device) == device
+    change.session.exec(update(ParticipantRow).where(own_rows).values(rests_until=0))
+
+
+def _hear_about(
+    change: Change,
+    assignment: AssignmentRow,
+    device: DeviceRow,
+    message: CheckIn,
+    *,
+    restarted: bool,
+) -> None:
+    if restarted or assignment.state == "silent":
+        row = queries.round_of(change.session, assignment)
+        round_driver.drive(change, row, rounds.Returned(device.name))
+    if message.progress and message.progress.assignment == assignment.id:
+        planning.record_progress(change, assignment, message.progress)
+        if message.error:
+            device.error = assignment.problem = ERROR_MEANINGS[message.error]
+    planning.replan(change, assignment, device)
+
+
+def _current(session: Session, device: str) -> AssignmentRow | None:
+    """The oldest open assignment of a job that is not paused."""
+    return session.exec(
+        select(AssignmentRow)
+        .join(JobRow)
+        .where(AssignmentRow.device == device, queries.IS_UNDECIDED, JobRow.state == "running")
+        .order_by(col(AssignmentRow.assigned_at))
+    ).first()
+
+
+def _has_running_job(session: Session, device: str) -> bool:
+    offered = select(OfferRow.task).where(OfferRow.device == device)
+    query = select(JobRow.name).where(JobRow.state == "running", col(JobRow.task).in_(offered))
+    return session.exec(query).first() is not None
+
+
+def _orders(aggregator: Aggregator, session: Session, device: str) -> Orders:
+    current = _current(session, device)
+    return Orders(
+        assignment=_describe(session, current, aggregator.clock()) if current else None,
+        keep=[assignment.id for assignment in queries.open_assignments(session, device)],
+        addresses=aggregator.addresses,
+        job_running=current is not None or _has_running_job(session, device),
+        heartbeat_seconds=aggregator.pace.heartbeat,
+        idle_seconds=aggregator.pace.idle,
+    )
+
+
+def _describe(session: Session, assignment: AssignmentRow, now: float) -> Assignment:
+    job = session.get_one(JobRow, assignment.job)
+    spec, row = queries.spec_of(job), queries.round_of(session, assignment)
+    kept = queries.kept_models(session, job).values()
+    checkpoint = None
+    if assignment.checkpoint:
+        checkpoint = RemoteCheckpoint(step=assignment.checkpoint_step, sha256=assignment.checkpoint)
+    return Assignment(
+        id=assignment.id,
+        kind=row.kind,
+        job=job.name,
+        round=row.number,
+        attempt=assignment.attempt,
+        recipe=spec.recipe(),
+        plan=Plan.model_validate(assignment.plan),
+        seconds_left=max(0.0, row.deadline_at - now),
+        task_version=job.task_version,
+        layout_sha256=job.layout_sha256,
+        model=row.base_model,
+        frozen=job.frozen,
+        bases=[model for model in kept if model != row.base_model][:MAX_BASES],
+        provided=job.provided,
+        evaluation_samples=None if row.kind == "evaluate" else spec.evaluation_samples,
+        checkpoint=checkpoint,
+    )

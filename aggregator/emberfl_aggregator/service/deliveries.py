@@ -1,0 +1,148 @@
+"""What a device hands in: checkpoints, its result, or word that it has failed."""
+
+import logging
+
+from emberfl_aggregator.decisions import first_model, rounds, schedule, screening
+from emberfl_aggregator.service import planning, queries, round_driver, uploads
+from emberfl_aggregator.service.context import Aggregator, Change
+from emberfl_aggregator.service.refusals import ConflictError
+from emberfl_aggregator.service.uploads import StoredBytes, Upload
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
+from emberfl_shared import codec
+from emberfl_shared.durable import sha256_of
+from emberfl_shared.errors import BadBlobError, EmberError
+from emberfl_shared.layout import changing
+from emberfl_shared.protocol import ERROR_MEANINGS, CheckpointNote, Failure, Plan, Result
+
+log = logging.getLogger(__name__)
+
+
+def accept_checkpoint(
+    aggregator: Aggregator, device: str, assignment_id: str, note: CheckpointNote
+) -> Plan:
+    upload = Upload(device, assignment_id, note.checkpoint.sha256)
+    _verified(aggregator, upload)
+    with aggregator.change() as change:
+        assignment = queries.open_assignment(change.session, device, assignment_id)
+        uploads.finished(aggregator, change.session, upload)  # A newer one may have replaced it.
+        assignment.checkpoint, assignment.checkpoint_step = upload.sha256, note.checkpoint.step
+        spent = uploads.forget_all_but(change, assignment, upload.sha256)
+        row = change.session.get_one(DeviceRow, device)
+        planning.record_telemetry(row, note.telemetry)
+        planning.record_progress(change, assignment, note.progress)
+        plan = planning.replan(change, assignment, row)
+    uploads.delete_blobs(aggregator, spent)
+    return plan
+
+
+def accept_result(aggregator: Aggregator, device: str, assignment_id: str, result: Result) -> None:
+    with aggregator.database.read() as session:
+        assignment = queries.own_assignment(session, device, assignment_id)
+        if assignment.state == "delivered":
+            return  # The reply to the first one was lost.
+        row = queries.round_of(session, queries.still_open(assignment))
+        job = session.get_one(JobRow, assignment.job)
+
+    fault, upload = None, None
+    if row.kind != "evaluate":
+        if result.sha256 is None:
+            fault = "it holds no tensors"
+        else:
+            upload = Upload(device, assignment_id, result.sha256)
+            fault = _fault_in(aggregator, job, row, result, _verified(aggregator, upload))
+
+    with aggregator.change() as change:
+        assignment = change.session.get_one(AssignmentRow, assignment_id)
+        if assignment.state == "delivered":
+            return
+        queries.still_open(assignment)
+        if fault:
+            fail(change, assignment, f"its update was refused: {fault}")
+        else:
+            if upload:
+                uploads.finished(aggregator, change.session, upload)
+            _deliver(change, assignment, result)
+    if fault:
+        raise EmberError(f"the update was refused: {fault}")
+
+
+def accept_failure(
+    aggregator: Aggregator, device: str, assignment_id: str, failure: Failure
+) -> None:
+    with aggregator.change() as change:
+        assignment = queries.own_assignment(change.session, device, assignment_id)
+        if assignment.state in rounds.UNDECIDED:
+            fail(change, assignment, ERROR_MEANINGS[failure.error])
+
+
+def fail(change: Change, assignment: AssignmentRow, problem: str) -> None:
+    log.warning("%s failed in job %s: %r", assignment.device, assignment.job, problem)
+    change.session.get_one(DeviceRow, assignment.device).error = assignment.problem = problem
+    participant = queries.participant_in(change.session, assignment.job, assignment.device)
+    participant.failures_in_a_row += 1
+    participant.rests_until = change.now + schedule.rest_seconds(participant.failures_in_a_row)
+    row = queries.round_of(change.session, assignment)
+    round_driver.drive(change, row, rounds.Failed(assignment.device))
+    change.wake.add(assignment.device)
+    change.chores = True
+
+
+def _deliver(change: Change, assignment: AssignmentRow, result: Result) -> None:
+    assignment.result = result.model_dump(mode="json", exclude_defaults=True)
+    change.session.get_one(DeviceRow, assignment.device).error = assignment.problem = None
+    participant = queries.participant_in(change.session, assignment.job, assignment.device)
+    participant.failures_in_a_row = 0
+    participant.step_seconds = result.step_seconds or participant.step_seconds
+    row = queries.round_of(change.session, assignment)
+    round_driver.drive(change, row, rounds.Delivered(assignment.device))
+    change.wake.add(assignment.device)
+
+
+def _verified(aggregator: Aggregator, upload: Upload) -> StoredBytes:
+    """An upload that arrived damaged is thrown away, so that the device can send it again."""
+    with aggregator.database.read() as session:
+        queries.open_assignment(session, upload.device, upload.assignment)
+        stored = uploads.finished(aggregator, session, upload)
+    try:
+        if sha256_of(stored.stream()) == upload.sha256:
+            return stored
+    except BadBlobError:
+        pass
+    with aggregator.change() as change:
+        assignment = queries.open_assignment(change.session, upload.device, upload.assignment)
+        if assignment.checkpoint == upload.sha256:
+            assignment.checkpoint = None
+        spent = uploads.forget_all_but(change, assignment, assignment.checkpoint)
+    uploads.delete_blobs(aggregator, spent)
+    raise ConflictError("the upload does not match its SHA-256; send it again")
+
+
+def _fault_in(
+    aggregator: Aggregator, job: JobRow, row: RoundRow, result: Result, stored: StoredBytes
+) -> str | None:
+    with aggregator.decoding:
+        if job.layout_sha256 is None or row.base_model is None:
+            return _fault_in_first_model(job, result, stored)
+        # Loaded out here, as damage to the aggregator's own files is not the device's fault.
+        layout = aggregator.models.layout(job.name, job.layout_sha256)
+        base = aggregator.models.load(job.name, row.base_model)
+        try:
+            return screening.fault_in_samples(result.samples) or screening.fault_in_tensors(
+                codec.Decoder(stored.stream(), base, expect=changing(layout)).tensors(), base
+            )
+        except BadBlobError as error:
+            return str(error)
+
+
+def _fault_in_first_model(job: JobRow, result: Result, stored: StoredBytes) -> str | None:
+    if result.layout is None:
+        return "it does not describe the model"
+    try:
+        if fault := first_model.fault_in_layout(result.layout):
+            return fault
+        expected = first_model.expected_from_device(result.layout, set(job.provided))
+        return screening.fault_in_seeded(
+            codec.Decoder(stored.stream(), {}, expect=expected).tensors()
+        )
+    except BadBlobError as error:
+        return str(error)

@@ -1,0 +1,80 @@
+"""The operator's view of devices, and actions on them."""
+
+from collections import defaultdict
+from datetime import datetime, timezone
+
+from sqlmodel import col, select
+
+from emberfl_aggregator.decisions.rounds import UNDECIDED
+from emberfl_aggregator.service import deliveries, queries
+from emberfl_aggregator.service.context import Aggregator, Change
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, OfferRow
+from emberfl_shared.views import DeviceState, DeviceView
+
+
+def list_devices(aggregator: Aggregator) -> list[DeviceView]:
+    now = aggregator.clock()
+    with aggregator.database.read() as session:
+        tasks = defaultdict(list)
+        for device, task in session.exec(select(OfferRow.device, OfferRow.task)):
+            tasks[device].append(task)
+        busy = select(AssignmentRow.device).join(JobRow).where(JobRow.state == "running")
+        working = set(session.exec(busy.where(col(AssignmentRow.state).in_(UNDECIDED))))
+        rows = session.exec(
+            select(DeviceRow, AssignmentRow)
+            .outerjoin(AssignmentRow, col(AssignmentRow.id) == DeviceRow.latest_assignment)
+            .order_by(DeviceRow.name)
+        )
+        return [
+            _view(row, latest, _state(row, row.name in working, now), sorted(tasks[row.name]))
+            for row, latest in rows
+        ]
+
+
+def revoke(aggregator: Aggregator, name: str) -> None:
+    with aggregator.change() as change:
+        queries.device_named(change.session, name).revoked = True
+        _take_work_away(change, name, "the operator revoked it")
+
+
+def set_quarantine(aggregator: Aggregator, name: str, *, quarantined: bool) -> None:
+    with aggregator.change() as change:
+        queries.device_named(change.session, name).quarantined = quarantined
+        if quarantined:
+            _take_work_away(change, name, "the operator quarantined it")
+
+
+def _take_work_away(change: Change, name: str, why: str) -> None:
+    for assignment in queries.open_assignments(change.session, name):
+        deliveries.fail(change, assignment, why)
+    change.wake.add(name)
+
+
+def _state(device: DeviceRow, working: bool, now: float) -> DeviceState:
+    if device.revoked:
+        return "revoked"
+    if device.run is None or device.expected_by < now:
+        return "offline"
+    return "training" if working else "idle"
+
+
+def _view(
+    device: DeviceRow, latest: AssignmentRow | None, state: DeviceState, tasks: list[str]
+) -> DeviceView:
+    return DeviceView(
+        name=device.name,
+        state=state,
+        tasks=tasks,
+        battery_percent=device.battery_percent,
+        on_mains=device.on_mains,
+        bandwidth=device.bandwidth,
+        faults=device.power_cuts + device.crashes,
+        power_cuts=device.power_cuts,
+        quarantined=device.quarantined,
+        last_seen=datetime.fromtimestamp(device.last_seen, timezone.utc),
+        error=device.error,
+        job=latest.job if latest else None,
+        step=latest.step if latest and latest.state in UNDECIDED else None,
+        interval=latest.plan["interval"] if latest else None,
+        interval_reason=latest.plan["reason"] if latest else None,
+    )

@@ -1,0 +1,23 @@
+"""Requests that the aggregator turns down. The API gives each kind its status code."""
+
+from emberfl_shared.errors import EmberError
+
+
+class UnauthenticatedError(EmberError):
+    pass
+
+
+class NotFoundError(EmberError):
+    pass
+
+
+class ConflictError(EmberError):
+    pass
+
+
+class OverError(EmberError):
+    """The assignment can no longer count."""
+
+
+class TooLargeError(EmberError):
+    pass

@@ -1,0 +1,168 @@
+"""Every table. Times are seconds since 1970 by the aggregator's clock.
+
+A change here needs a migration in `migrations/versions`; a test compares the two.
+"""
+
+from typing import Any, Literal
+
+from sqlalchemy import JSON, BigInteger, Index, String, UniqueConstraint
+from sqlmodel import Field, SQLModel
+
+from emberfl_shared.protocol import AssignmentKind
+from emberfl_shared.views import JobState
+
+RoundState = Literal["open", "averaging", "closed", "dropped"]
+AssignmentState = Literal["working", "silent", "delivered", "failed", "missed"]
+
+METADATA = SQLModel.metadata
+METADATA.naming_convention = {
+    "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+    "fk": "fk_%(table_name)s_%(column_0_name)s",
+    "pk": "pk_%(table_name)s",
+}
+
+
+def _large() -> Any:
+    return Field(default=0, sa_type=BigInteger)
+
+
+class TokenRow(SQLModel, table=True):
+    __tablename__ = "tokens"
+
+    sha256: str = Field(primary_key=True)
+    kind: str  # operator or join
+    expires_at: float | None = None
+    uses_left: int | None = None
+
+
+class DeviceRow(SQLModel, table=True):
+    __tablename__ = "devices"
+
+    name: str = Field(primary_key=True)
+    credential_sha256: str = Field(unique=True)
+    revoked: bool = False
+    quarantined: bool = False
+    run: str | None = None
+    last_seen: float
+    expected_by: float  # It counts as offline from then on.
+    battery_percent: float | None = None
+    on_mains: bool | None = None
+    bandwidth: float | None = None
+    power_cuts: int = _large()
+    crashes: int = _large()
+    working_seconds: float = 0
+    error: str | None = None
+    latest_assignment: str | None = None
+
+
+class OfferRow(SQLModel, table=True):
+    """A device has this task and data for it."""
+
+    __tablename__ = "offers"
+
+    task: str = Field(primary_key=True)
+    device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
+
+
+class JobRow(SQLModel, table=True):
+    __tablename__ = "jobs"
+
+    name: str = Field(primary_key=True)
+    task: str
+    spec: dict[str, Any] = Field(sa_type=JSON)
+    state: JobState = Field(default="running", sa_type=String)
+    reason: str | None = None  # why it failed
+    submitted_at: float
+    roster: list[str] | None = Field(default=None, sa_type=JSON)  # of a reproducible job
+    initial: str | None = None  # a model blob of the operator's weights, until round 0 closes
+    provided: list[str] = Field(default_factory=list, sa_type=JSON)  # the tensors in it
+    # Pinned when round 0 closes. The layout itself is a blob.
+    task_version: str | None = None
+    layout_sha256: str | None = None
+    frozen: str | None = None
+    changing_bytes: int = _large()
+    collected: bool = False  # It has ended, and all that it no longer needs is gone.
+
+
+class ParticipantRow(SQLModel, table=True):
+    """What is known of one device in one job."""
+
+    __tablename__ = "participants"
+
+    job: str = Field(primary_key=True, foreign_key="jobs.name")
+    device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
+    step_seconds: float | None = None
+    checkpoint_bytes: int | None = Field(default=None, sa_type=BigInteger)
+    failures_in_a_row: int = 0
+    rests_until: float = 0
+
+
+class RoundRow(SQLModel, table=True):
+    __tablename__ = "rounds"
+
+    job: str = Field(primary_key=True, foreign_key="jobs.name")
+    number: int = Field(primary_key=True)
+    kind: AssignmentKind = Field(sa_type=String)
+    state: RoundState = Field(default="open", sa_type=String, index=True)
+    reason: str = ""
+    cohort: int
+    quorum: int
+    deadline: float
+    deadline_at: float
+    overtime: bool = False
+    opened_at: float
+    watched_at: float  # The aggregator was up and the job running until about then.
+    closed_at: float | None = None
+    base_model: str | None = None
+    model: str | None = None
+    loss: float | None = None
+    metrics: dict[str, float] = Field(default_factory=dict, sa_type=JSON)
+
+
+class AssignmentRow(SQLModel, table=True):
+    __tablename__ = "assignments"
+    __table_args__ = (
+        UniqueConstraint("job", "round", "device", "attempt"),
+        Index(None, "device", "state"),
+    )
+
+    id: str = Field(primary_key=True)
+    job: str = Field(foreign_key="jobs.name")
+    round: int
+    device: str = Field(foreign_key="devices.name")
+    attempt: int
+    state: AssignmentState = Field(default="working", sa_type=String, index=True)
+    problem: str | None = None
+    assigned_at: float
+    ended_at: float | None = None
+    plan: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
+    step: int = _large()
+    saved_step: int = _large()
+    checkpoint: str | None = None  # the SHA-256 of an upload
+    checkpoint_step: int = _large()
+    result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    bytes_up: int = _large()
+    bytes_down: int = _large()
+
+
+class UploadRow(SQLModel, table=True):
+    __tablename__ = "uploads"
+
+    assignment: str = Field(primary_key=True, foreign_key="assignments.id")
+    sha256: str = Field(primary_key=True)
+    length: int = _large()
+    offset: int = _large()
+    created_at: float
+
+
+class SegmentRow(SQLModel, table=True):
+    """An immutable piece of an upload, held in one blob."""
+
+    __tablename__ = "segments"
+
+    assignment: str = Field(primary_key=True, foreign_key="assignments.id")
+    sha256: str = Field(primary_key=True)
+    offset: int = Field(primary_key=True, sa_type=BigInteger)
+    length: int
+    key: str

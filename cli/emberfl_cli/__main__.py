@@ -1,0 +1,3 @@
+from emberfl_cli.main import main
+
+main(prog_name="emberfl")

@@ -1,0 +1,39 @@
+"""`emberfl demo`."""
+
+from pathlib import Path
+
+import click
+
+from emberfl_cli.commands.common import json_option, needs_extra, print_json
+
+
+@click.command()
+@click.option(
+    "--mnist",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder of MNIST's IDX files.  [default: scikit-learn's small digits]",
+)
+@click.option("--devices", type=click.IntRange(1, 64), default=3)
+@click.option("--rounds", type=click.IntRange(1, 1000), default=8)
+@click.option("--power-cuts", type=click.IntRange(0, 10_000), default=6)
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0)
+@json_option
+def demo(
+    mnist: Path | None, devices: int, rounds: int, power_cuts: int, seed: int, as_json: bool
+) -> None:
+    """Train on real local processes while cutting their power.
+
+    A cut is SIGKILL to an agent and its trainer in mid-round. The model's hash comes out the
+    same however many there are.
+    """
+    with needs_extra("demo"):
+        from emberfl_cli.demo.run import run_demo
+
+        outcome = run_demo(mnist, devices, rounds, power_cuts, seed)
+    if as_json:
+        return print_json(outcome)
+    return click.echo(
+        f"Test accuracy {outcome.accuracy:.1%} after {outcome.power_cuts} power cuts and "
+        f"{outcome.resumes} resumes, in {outcome.seconds:.0f} s\n"
+        f"Model SHA-256 {outcome.model_sha256}"
+    )

@@ -1,0 +1,57 @@
+"""`emberfl serve`."""
+
+from pathlib import Path
+
+import click
+
+from emberfl_cli.commands.common import needs_extra
+from emberfl_shared.commands import EXISTING_FILE, FOLDER, log_format_option
+
+
+@click.command()
+@click.option(
+    "--state", type=FOLDER, help="Database, blobs and keys.  [default: ~/.local/share/emberfl]"
+)
+@click.option("--listen", default="0.0.0.0:8470", metavar="HOST:PORT")
+@click.option(
+    "--advertise",
+    multiple=True,
+    metavar="URL",
+    help="Where devices find this aggregator; repeatable.  [default: this machine's addresses]",
+)
+@click.option("--tls-cert", type=EXISTING_FILE, help="Your own certificate chain, in PEM.")
+@click.option("--tls-key", type=EXISTING_FILE, help="Its key.")
+@click.option("--tls-ca", type=EXISTING_FILE, help="Its root, unless that is a public authority.")
+@click.option(
+    "--heartbeat",
+    type=click.FloatRange(0.05, 3600),
+    default=10.0,
+    metavar="SECONDS",
+    help="Between a working device's check-ins. An idle one waits 5.5 times as long.",
+)
+@log_format_option
+def serve(
+    state: Path | None,
+    listen: str,
+    advertise: tuple[str, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    tls_ca: Path | None,
+    heartbeat: float,
+    log_format: str,
+) -> None:
+    """Run the aggregator. The first start makes its CA and operator.json."""
+    with needs_extra("server"):
+        from emberfl_aggregator import server
+        from emberfl_aggregator.certificates import OperatorCertificate
+        from emberfl_aggregator.service.context import Pace
+    from emberfl_shared import logs
+    from emberfl_shared.trust import default_state_folder
+
+    certificate = OperatorCertificate(tls_cert, tls_key, tls_ca) if tls_cert and tls_key else None
+    if certificate is None and (tls_cert or tls_key or tls_ca):
+        raise click.UsageError("your own certificate needs both --tls-cert and --tls-key")
+    logs.configure(log_format)
+    server.serve(
+        state or default_state_folder(), listen, list(advertise), Pace(heartbeat), certificate
+    )

@@ -1,0 +1,21 @@
+"""The `emberfl` command. Subcommands import what they need when run, to start quickly."""
+
+import click
+
+from emberfl_cli.commands.demo import demo
+from emberfl_cli.commands.fleet import device, fleet, token
+from emberfl_cli.commands.job import job
+from emberfl_cli.commands.serve import serve
+from emberfl_shared.commands import SETTINGS, Program
+
+
+@click.group(
+    cls=Program, context_settings=SETTINGS, commands=[demo, device, fleet, job, serve, token]
+)
+@click.version_option(package_name="emberfl")
+def main() -> None:
+    """Federated learning for devices that lose power.
+
+    New here? Run `emberfl demo`. Commands find their aggregator through the operator.json that
+    EMBERFL_PROFILE names, or in the default state folder.
+    """

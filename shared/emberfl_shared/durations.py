@@ -1,0 +1,31 @@
+"""Lengths of time as people write and read them."""
+
+from typing import Annotated
+
+import pytimeparse2
+from pydantic import BeforeValidator, Field
+
+_UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"), (1, "s"))
+
+
+def _read(value: object) -> object:
+    # A number, bare or quoted, is seconds.
+    if not isinstance(value, str) or not any(c.isalpha() or c == ":" for c in value):
+        return value
+    if ":" in value:
+        raise ValueError(f"{value!r} could be hours or minutes; write it like 1h30m")
+    seconds = pytimeparse2.parse(value)
+    if seconds is None:
+        raise ValueError(f"{value!r} is not a length of time such as 90s, 10m or 1h30m")
+    return seconds
+
+
+Duration = Annotated[float, Field(ge=0, le=1e10, allow_inf_nan=False), BeforeValidator(_read)]
+
+
+def spoken(seconds: float) -> str:
+    """Three digits in the largest unit that gives at least two of it."""
+    for size, unit in _UNITS:
+        if seconds >= 2 * size or (size == 1 and not 0 < seconds < 1):
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1000:.3g} ms"

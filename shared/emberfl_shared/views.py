@@ -1,0 +1,77 @@
+"""What the operator's REST API takes and gives. `--json` prints these, so they stay stable."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from emberfl_shared.fields import Message
+from emberfl_shared.job_spec import Deadline, JobSpec, Positive
+from emberfl_shared.settings_file import Settings
+
+JobState = Literal["running", "paused", "finished", "cancelled", "failed"]
+DeviceState = Literal["training", "idle", "offline", "revoked"]
+ENDED: tuple[JobState, ...] = ("finished", "cancelled", "failed")
+
+
+class TokenRequest(Settings):
+    uses: Positive = 1
+    lifetime: Annotated[Deadline, Field(le=366 * 86_400)] = 86_400.0
+
+
+class TokenView(Message):
+    token: str
+    uses: int
+    expires_at: datetime
+
+
+class DeviceView(Message):
+    name: str
+    state: DeviceState
+    tasks: list[str]
+    battery_percent: float | None
+    on_mains: bool | None
+    bandwidth: float | None  # bytes a second, upwards
+    faults: int
+    power_cuts: int
+    quarantined: bool
+    last_seen: datetime
+    error: str | None
+    # From its latest assignment.
+    job: str | None
+    step: int | None
+    interval: int | None
+    interval_reason: str | None
+
+
+class RoundView(Message):
+    number: int
+    seconds: float
+    delivered: list[str]
+    failed: list[str]
+    working: list[str]
+    problems: dict[str, str]  # by device
+    bytes_up: int
+    bytes_down: int
+    skipped_samples: int
+    loss: float | None  # in training
+    metrics: dict[str, float]  # of the model that this round made, on validation data
+    model_sha256: str | None  # of its changing tensors
+    reason: str
+
+
+class JobSummary(Message):
+    name: str
+    task: str
+    state: JobState
+    reason: str  # what it is doing or waiting for
+    rounds_done: int
+    rounds_planned: int
+    submitted_at: datetime
+
+
+class JobView(JobSummary):
+    spec: JobSpec
+    metrics: dict[str, float]  # the latest known
+    rounds: list[RoundView]  # the closed ones
+    current: RoundView | None
