@@ -27,6 +27,9 @@ class Mnist(IdxClassifier):
             fc2=nn.Linear(512, CLASSES),
         )
         model = nn.Sequential(layers)
+        # From torch's default to LeCun's variance, 1 / fan-in, at which SGD gets going sooner.
+        for name in ("conv1", "conv2", "fc1", "fc2"):
+            model.get_parameter(f"{name}.weight").detach().mul_(3**0.5)
         # A CPU convolves and pools faster in this layout.
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return model

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from threading import Thread
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from emberfl_agent.spool import WorkFolder
 from emberfl_agent.trainer.checkpoints import Checkpoint, CheckpointFormat
@@ -17,7 +17,8 @@ class Saver:
         self, folder: WorkFolder, form: CheckpointFormat, send: Callable[[Report], None]
     ) -> None:
         self._folder, self._form, self._send = folder, form, send
-        self._writing: Thread | None = None
+        self._writer = ThreadPoolExecutor(max_workers=1)  # Its thread ends with this object.
+        self._writing: Future[None] | None = None
         self.durable_step: int | None = None
 
     def save(
@@ -29,12 +30,11 @@ class Saver:
         checkpoint = Checkpoint(loop.snapshot(), loop.batches.pins, evaluation)
         twin = loop.recipe.compression == "int8" and loop.steps_done > 0
         stall = time.perf_counter() - began
-        self._writing = Thread(target=self._write, args=(checkpoint, twin, step_seconds, stall))
-        self._writing.start()
+        self._writing = self._writer.submit(self._write, checkpoint, twin, step_seconds, stall)
 
     def wait(self) -> None:
         if self._writing is not None:
-            self._writing.join()
+            self._writing.result()
 
     def _write(
         self, checkpoint: Checkpoint, twin: bool, step_seconds: float | None, stall: float
