@@ -17,6 +17,7 @@ from emberfl_shared.settings_file import suggest, validate
 from emberfl_shared.trust import JoinToken, fingerprint
 
 TASK_GROUP = "emberfl.tasks"
+MAX_CA_BYTES = 1 << 16
 
 
 def with_task(settings: AgentSettings, source: str, data: Path) -> AgentSettings:
@@ -92,11 +93,13 @@ async def _inspect(source: str) -> str:
 
 def _fetch_ca(address: str, pinned: str) -> str:
     """Unverified, and with no secret: the hash in the token is what vouches for the answer."""
-    reply = httpx.get(f"{address}/v1/enrolment/ca", verify=False, timeout=10)
+    url, plain = f"{address}/v1/enrolment/ca", {"accept-encoding": "identity"}
+    with httpx.stream("GET", url, headers=plain, verify=False, timeout=10) as reply:
+        start = next(reply.iter_raw(MAX_CA_BYTES), b"")  # Whatever answers may never stop.
     try:
-        if fingerprint(reply.text) == pinned:
+        if fingerprint(pem := start.decode()) == pinned:
             # Rebuilt from what was hashed, so that no second certificate rides along.
-            return ssl.DER_cert_to_PEM_cert(ssl.PEM_cert_to_DER_cert(reply.text))
+            return ssl.DER_cert_to_PEM_cert(ssl.PEM_cert_to_DER_cert(pem))
     except ValueError:
         pass
     raise UnreachableError("what answers there is not the aggregator that made the token")

@@ -40,12 +40,9 @@ class Link:
     def __init__(self, trust: Trust, addresses: list[str], credential: str | None) -> None:
         self.addresses = addresses  # The first is the one in use.
         self._extensions = trust.request_extensions()
-        self._client = httpx.AsyncClient(
-            verify=trust.ssl_context(), limits=httpx.Limits(keepalive_expiry=30)
-        )
-        # An idle device pays for every header, and httpx would inflate a reply without limit.
-        self._client.headers = {"authorization": f"Bearer {credential}"} if credential else {}
-        self._last_trouble: str | None = None
+        self._tls, self._credential = trust.ssl_context(), credential
+        self._client = self._new_client()
+        self._troubles: set[str] = set()
         self._restored = asyncio.Event()
 
     async def __aenter__(self) -> "Link":
@@ -56,7 +53,7 @@ class Link:
 
     @property
     def in_trouble(self) -> bool:
-        return self._last_trouble is not None
+        return bool(self._troubles)
 
     def learn(self, addresses: list[str]) -> None:
         self.addresses = list(dict.fromkeys([self.addresses[0], *addresses]))
@@ -77,9 +74,9 @@ class Link:
 
     def mark_restored(self) -> None:
         """A check-in got through, so other calls need not sit out their back-off."""
-        if self._last_trouble:
+        if self._troubles:
             log.info("reached the aggregator at %s", self.addresses[0])
-            self._last_trouble = None
+            self._troubles.clear()
             self._restored.set()
             self._restored = asyncio.Event()
 
@@ -112,12 +109,12 @@ class Link:
         expect: tuple[int, ...],
         patience: float = PATIENCE_SECONDS,
     ) -> AsyncIterator[httpx.Response]:
-        address = self.addresses[0]
+        address, client = self.addresses[0], self._client
         if isinstance(body, Message):
             headers = {"content-type": "application/json"}
             body = body.model_dump_json(exclude_defaults=True).encode()
         try:
-            async with self._client.stream(
+            async with client.stream(
                 method,
                 f"{address}/v1{path}",
                 content=body,
@@ -131,13 +128,24 @@ class Link:
         except (httpx.HTTPError, ssl.SSLError, UnreachableError) as error:
             if self.addresses[0] == address:
                 self.addresses = [*self.addresses[1:], address]
+            if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout) and client is self._client:
+                # What silenced one connection has most likely silenced all. Closing them spares
+                # a transfer its own, longer wait, and later calls a dead idle connection each.
+                self._client = self._new_client()
+                await client.aclose()
             raise UnreachableError(_cause(error)) from error
+
+    def _new_client(self) -> httpx.AsyncClient:
+        client = httpx.AsyncClient(verify=self._tls, limits=httpx.Limits(keepalive_expiry=30))
+        # An idle device pays for every header, and httpx would inflate a reply without limit.
+        client.headers = {"authorization": f"Bearer {self._credential}"} if self._credential else {}
+        return client
 
     def _note_trouble(self, attempt: tenacity.RetryCallState) -> None:
         trouble = str(attempt.outcome and attempt.outcome.exception())
-        if trouble != self._last_trouble:
+        if trouble not in self._troubles:
             log.warning("cannot reach the aggregator, and will keep trying: %s", trouble)
-        self._last_trouble = trouble
+        self._troubles.add(trouble)
 
     async def _sleep(self, seconds: float) -> None:
         with suppress(asyncio.TimeoutError):

@@ -49,6 +49,7 @@ class Transfers:
         """One attempt, which adds to what an earlier one left. The caller checks the content."""
         partial = target.with_name(f"{target.name}.partial")
         make_folder(target.parent)
+        partial.touch(mode=0o600)
         with partial.open("ab") as file:
             try:
                 await self._receive(path, file)

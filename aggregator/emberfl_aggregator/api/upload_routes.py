@@ -4,10 +4,14 @@ import asyncio
 import base64
 import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Receive, Scope, Send
 
 from emberfl_aggregator.api.callers import Device, Service
 from emberfl_aggregator.service import uploads
@@ -18,13 +22,95 @@ from emberfl_shared.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 
 SEGMENT_BYTES = 1 << 20
 # A device that loses power closes no connection, so a pause is reason to save what has come.
-PAUSE_SECONDS = 1.0
+PAUSE_SECONDS = 0.5
 STALL_SECONDS = 120.0
 
-_TUS = {"Tus-Resumable": TUS_VERSION, "Cache-Control": "no-store"}
 ByteCount = Annotated[int, Header(ge=0, lt=2**63)]
 
-router = APIRouter(prefix="/device/assignments/{assignment}/uploads", tags=["device"])
+
+class _TusRoute(APIRoute):
+    """tus wants its version on every reply, refusals included."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update({"Tus-Resumable": TUS_VERSION, "Cache-Control": "no-store"})
+            await send(message)
+
+        await super().handle(scope, receive, stamped)
+
+
+class _Body:
+    """Read ahead from the start, since uvicorn drops unread bytes when a connection closes."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._pending: list[bytes] = []
+        self._waiting = self._arrived = 0
+        self._ready, self._taken = asyncio.Event(), asyncio.Event()
+        self._reader = asyncio.create_task(self._read(receive))
+        self._reader.add_done_callback(lambda _: self._ready.set())
+        self.saved = asyncio.Event()
+
+    def stop_reading(self) -> None:
+        self._reader.cancel()
+
+    async def segments(self) -> AsyncIterator[bytes]:
+        """Pieces worth saving. What arrived before a cut or a stall is not lost."""
+        quiet_seconds = 0.0
+        while self._pending or not self._reader.done():
+            arrived = self._arrived
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._ready.wait(), PAUSE_SECONDS)
+            quiet_seconds = quiet_seconds + PAUSE_SECONDS if self._arrived == arrived else 0
+            if self._pending and (quiet_seconds or self._ready.is_set()):
+                yield self._take()
+            elif quiet_seconds > STALL_SECONDS:
+                raise HTTPException(408, "the upload stalled")
+        if not self._reader.cancelled():
+            self._reader.result()
+
+    def _take(self) -> bytes:
+        segment, self._pending, self._waiting = b"".join(self._pending), [], 0
+        if not self._reader.done():
+            self._ready.clear()
+        self._taken.set()
+        return segment
+
+    async def _read(self, receive: Receive) -> None:
+        while True:
+            message = await receive()
+            if chunk := message.get("body"):
+                self._pending.append(chunk)
+                self._waiting += len(chunk)
+                self._arrived += len(chunk)
+            if not message.get("more_body"):
+                return
+            if self._waiting >= SEGMENT_BYTES:
+                self._ready.set()
+                self._taken.clear()
+                await self._taken.wait()
+
+
+router = APIRouter(
+    prefix="/device/assignments/{assignment}/uploads", tags=["device"], route_class=_TusRoute
+)
+_arriving: dict[tuple[str, str], _Body] = {}  # by device and assignment
+
+
+async def _body(request: Request) -> AsyncIterator[_Body]:
+    body = _Body(request.receive)
+    try:
+        yield body
+    finally:
+        body.stop_reading()
+
+
+async def _end_earlier_request(device: str, assignment: str) -> None:
+    """A device that asks again has given it up. What it brought counts towards the offset."""
+    while earlier := _arriving.get((device, assignment)):
+        earlier.stop_reading()
+        await earlier.saved.wait()
 
 
 async def _speaks_tus(tus_resumable: Annotated[str, Header()] = "") -> None:
@@ -41,7 +127,7 @@ def upload_options(_device: Device, assignment: Name) -> Response:
 
 
 @router.post("", status_code=201)
-def create_upload(
+async def create_upload(
     aggregator: Service,
     device: Device,
     _tus: Tus,
@@ -51,21 +137,27 @@ def create_upload(
 ) -> Response:
     """The metadata's `sha256` names the upload, so creating it again finds it again."""
     upload = uploads.Upload(device, assignment, _sha256_in(upload_metadata))
-    offset = uploads.create(aggregator, upload, upload_length)
+    await _end_earlier_request(device, assignment)
+    offset = await run_in_threadpool(uploads.create, aggregator, upload, upload_length)
     return _reply(201, {"Location": f"uploads/{upload.sha256}", "Upload-Offset": str(offset)})
 
 
 @router.head("/{sha256}")
-def upload_offset(
+async def upload_offset(
     aggregator: Service, device: Device, _tus: Tus, assignment: Name, sha256: Sha256
 ) -> Response:
-    offset, length = uploads.position(aggregator, uploads.Upload(device, assignment, sha256))
-    return _reply(200, {"Upload-Offset": str(offset), "Upload-Length": str(length)})
+    upload = uploads.Upload(device, assignment, sha256)
+    await _end_earlier_request(device, assignment)
+    offset, length = await run_in_threadpool(uploads.position, aggregator, upload)
+    metadata = f"sha256 {base64.b64encode(sha256.encode()).decode()}"
+    headers = {"Upload-Offset": str(offset), "Upload-Length": str(length)}
+    return _reply(200, headers | {"Upload-Metadata": metadata})
 
 
 @router.patch("/{sha256}", status_code=204)
 async def append_to_upload(
     request: Request,
+    body: Annotated[_Body, Depends(_body)],  # First, so that it reads while the others wait.
     aggregator: Service,
     device: Device,
     _tus: Tus,
@@ -76,36 +168,20 @@ async def append_to_upload(
     if request.headers.get("content-type") != TUS_CONTENT_TYPE:
         raise HTTPException(415, f"send Content-Type: {TUS_CONTENT_TYPE}")
     upload = uploads.Upload(device, assignment, sha256)
-    offset, length = await run_in_threadpool(uploads.position, aggregator, upload)
-    uploads.require_offset(offset, upload_offset)
-    async for segment in _segments(request):
-        if offset + len(segment) > length:
-            raise TooLargeError(f"the body runs past the upload's length of {length}")
-        await run_in_threadpool(uploads.append, aggregator, upload, offset, segment)
-        offset += len(segment)
+    await _end_earlier_request(device, assignment)
+    _arriving[device, assignment] = body
+    try:
+        offset, length = await run_in_threadpool(uploads.position, aggregator, upload)
+        uploads.require_offset(offset, upload_offset)
+        async for segment in body.segments():
+            if offset + len(segment) > length:
+                raise TooLargeError(f"the body runs past the upload's length of {length}")
+            await run_in_threadpool(uploads.append, aggregator, upload, offset, segment)
+            offset += len(segment)
+    finally:
+        del _arriving[device, assignment]
+        body.saved.set()
     return _reply(204, {"Upload-Offset": str(offset)})
-
-
-async def _segments(request: Request) -> AsyncIterator[bytes]:
-    """The body in pieces worth saving. What arrived before a cut or a stall is not lost."""
-    pending: list[bytes] = []
-    more = True
-    while more:
-        try:
-            patience = PAUSE_SECONDS if pending else STALL_SECONDS
-            message = await asyncio.wait_for(request.receive(), patience)
-        except asyncio.TimeoutError:
-            if not pending:
-                raise HTTPException(408, "the upload stalled") from None
-        else:
-            more = message.get("more_body", False)
-            if body := message.get("body"):
-                pending.append(body)
-            if more and sum(map(len, pending)) < SEGMENT_BYTES:
-                continue
-        if pending:
-            yield b"".join(pending)
-            pending = []
 
 
 def _sha256_in(metadata: str) -> str:
@@ -120,4 +196,4 @@ def _sha256_in(metadata: str) -> str:
 
 
 def _reply(status: int, headers: dict[str, str]) -> Response:
-    return Response(status_code=status, headers=_TUS | headers)
+    return Response(status_code=status, headers=headers)
