@@ -45,7 +45,8 @@ def spread(seconds: Sequence[float]) -> str:
 def bare_seconds(workload: Workload, steps: int) -> float:
     loop = BareLoop(workload.task(), workload.shards[0])
     loop.step()
-    return statistics.median(milliseconds(loop.step, steps) for _ in range(BARE_REPEATS)) / 1000
+    step = statistics.median(milliseconds(loop.step, steps) for _ in range(BARE_REPEATS))
+    return steps * step / 1000
 
 
 def round_cells(workload: Workload, steps: int, count: int, flower: Path | None) -> dict[str, str]:
