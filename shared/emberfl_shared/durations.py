@@ -14,7 +14,7 @@ def _read(value: object) -> object:
         return value
     if ":" in value:
         raise ValueError(f"{value!r} could be hours or minutes; write it like 1h30m")
-    seconds = pytimeparse2.parse(value)
+    seconds = pytimeparse2.parse(value) if any(map(str.isdigit, value)) else None
     if seconds is None:
         raise ValueError(f"{value!r} is not a length of time such as 90s, 10m or 1h30m")
     return seconds
@@ -27,5 +27,9 @@ def spoken(seconds: float) -> str:
     """Three digits in the largest unit that gives at least two of it."""
     for size, unit in _UNITS:
         if seconds >= 2 * size or (size == 1 and not 0 < seconds < 1):
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds * 1000:.3g} ms"
+            return f"{_three_digits(seconds / size)} {unit}"
+    return f"{_three_digits(seconds * 1000)} ms"
+
+
+def _three_digits(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"

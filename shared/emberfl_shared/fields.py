@@ -18,4 +18,4 @@ Compression = Literal["lossless", "int8"]
 class Message(BaseModel):
     """Unknown keys are ignored, so that agents and aggregators can be upgraded apart."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)

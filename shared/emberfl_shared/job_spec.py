@@ -81,6 +81,16 @@ class JobSpec(Settings):
             raise ValueError("reinitialize names tensors of initial_weights, which is not set")
         return self
 
+    @model_validator(mode="after")
+    def _nothing_fell_under_params(self) -> "JobSpec":
+        # A line added to the end of the file lands in [params], where it would do nothing.
+        for key in self.params.keys() & type(self).model_fields.keys() - self.model_fields_set:
+            raise ValueError(
+                f"{key!r} is under [params], which only the task reads; move it above that line "
+                "(or set it in both places if the task has a parameter of that name)"
+            )
+        return self
+
     def recipe(self) -> Recipe:
         return Recipe(**{key: getattr(self, key) for key in Recipe.model_fields})
 

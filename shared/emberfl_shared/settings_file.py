@@ -22,7 +22,6 @@ class Settings(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        defer_build=True,
         str_strip_whitespace=True,
     )
 
@@ -36,6 +35,9 @@ class Settings(BaseModel):
             ]
             if typos:
                 raise ValueError("; ".join(typos[:10]))
+            for key, value in table.items():  # Python would take `true` for 1.
+                if isinstance(value, bool) and known[key].annotation is not bool:
+                    raise ValueError(f"{key}: Input should be a value, not true or false")
         return table
 
 

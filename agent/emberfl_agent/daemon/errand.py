@@ -77,6 +77,7 @@ class Errand:
             failures = 1 if self.progress.saved_step > saved_before else failures + 1
             pause = setbacks.seconds_until_retry(failed.error, failures)
             if pause is None:
+                await self._device.supervisor.close()  # The next one reads the task's file anew.
                 return await self._put("failure", Failure(error=failed.error))
             if pause:
                 self.error = failed.error

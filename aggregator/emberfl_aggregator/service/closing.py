@@ -64,7 +64,7 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
         log.error("cannot close round %d of job %s: %s", row.number, row.job, error)
         cause = error.strerror if isinstance(error, OSError) else error
         with _amending(aggregator, row) as (_, current):
-            current.reason = f"the aggregator cannot make the new model: {cause}"
+            current.trouble = f"the aggregator cannot make the new model: {cause}"
     except EmberError as error:
         with _amending(aggregator, row) as (change, current):
             job = change.session.get_one(JobRow, row.job)
@@ -97,8 +97,10 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
     with _amending(aggregator, row) as (change, current):
         job = change.session.get_one(JobRow, row.job).sqlmodel_update(pins)
         current.state, current.closed_at, current.model = "closed", change.now, model
+        current.trouble = None
         _record_scores(change, current, [delivery.result for delivery in delivered])
         log.info("job %s, round %d: %s", job.name, row.number, row.reason)
+        round_driver.sweep(change)  # Other jobs have waited longer for these devices.
         round_driver.open_next(change, job, row.number + 1, model or row.base_model)
 
 

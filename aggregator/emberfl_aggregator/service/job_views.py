@@ -68,7 +68,7 @@ def _activity(session: Session, job: JobRow, row: RoundRow, done: int) -> str:
     stage = {"initialize": "first model", "evaluate": "final evaluation"}
     problems = _problems(list(queries.assignments_in(session, row)))
     causes = "".join(f"; {device}: {problem}" for device, problem in list(problems.items())[:3])
-    return f"{stage.get(row.kind, f'round {row.number}')}: {row.reason}{causes}"
+    return f"{stage.get(row.kind, f'round {row.number}')}: {row.trouble or row.reason}{causes}"
 
 
 def _problems(assignments: list[AssignmentRow]) -> dict[str, str]:

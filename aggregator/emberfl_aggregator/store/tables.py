@@ -106,6 +106,7 @@ class RoundRow(SQLModel, table=True):
     kind: AssignmentKind = Field(sa_type=String)
     state: RoundState = Field(default="open", sa_type=String, index=True)
     reason: str = ""
+    trouble: str | None = None  # why it cannot be averaged just now
     cohort: int
     quorum: int
     deadline: float

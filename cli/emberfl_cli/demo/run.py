@@ -21,7 +21,7 @@ from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views import JobView, TokenRequest
 
 INTERVAL = 10
-LEARNING_RATES = {"mnist": 0.03, "digits": 0.1}
+LEARNING_RATES = {"mnist": 0.03, "digits": 0.2}
 
 
 class Outcome(Message):

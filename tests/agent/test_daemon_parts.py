@@ -1,0 +1,52 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from emberfl_agent.daemon.faults import Faults
+from emberfl_agent.daemon.power import Power, read_power
+
+
+def test_the_boot_tells_a_power_cut_from_a_crash(tmp_path):
+    def counts(faults):
+        return faults.counters().power_cuts, faults.counters().crashes
+
+    path = tmp_path / "faults.json"
+    with Faults(path, "first boot").working():
+        unclean = path.read_bytes()
+    assert counts(Faults(path, "second boot")) == (0, 0)
+    for boot, expected in (("first boot", (0, 1)), ("second boot", (1, 0))):
+        path.write_bytes(unclean)
+        assert counts(Faults(path, boot)) == expected
+        assert counts(Faults(path, boot)) == expected
+    path.write_bytes(b"\0" * 9)
+    assert counts(Faults(path, "third boot")) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("reading", "expected"),
+    [
+        (None, Power()),
+        (FileNotFoundError(), Power()),
+        (SimpleNamespace(percent=110, power_plugged=None), Power(100, None)),
+    ],
+)
+def test_an_unknown_battery_is_normal(monkeypatch, reading, expected):
+    def sensor():
+        if isinstance(reading, Exception):
+            raise reading
+        return reading
+
+    monkeypatch.setattr(psutil, "sensors_battery", sensor)
+    assert read_power() == expected
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("emberfl_agent.daemon.agent", "numpy"), ("emberfl_aggregator.server", "torch")],
+)
+def test_long_lived_processes_stay_light(module, unwanted):
+    check = f"import sys, {module}; assert {unwanted!r} not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,0 +1,189 @@
+"""The real application, database and store in this process, with a clock that the test moves.
+
+Its devices are scripted: they speak the protocol, and send whatever tensors they are told to.
+"""
+
+import base64
+import hashlib
+
+import numpy as np
+from fastapi.testclient import TestClient
+
+from emberfl_aggregator.api.app import create_app
+from emberfl_aggregator.service import background, credentials
+from emberfl_aggregator.service.context import Aggregator, Pace
+from emberfl_shared import codec
+from emberfl_shared.protocol import TUS_CONTENT_TYPE, TUS_VERSION, Orders
+from emberfl_shared.tensors import from_safetensors
+from emberfl_shared.trust import JoinToken, Trust, new_secret
+
+OPERATOR = {"authorization": "Bearer the-operator"}
+
+
+def weights(value=0.0):
+    return {"w": np.full(4, value, np.float32)}
+
+
+def ok(reply):
+    assert reply.is_success, reply.text
+    return reply
+
+
+class Scripted:
+    def __init__(self, state):
+        self.state = state
+        self.now = 1_800_000_000.0
+        self.devices = []
+        self.aggregator = None
+        self.restart()
+
+    def restart(self, after=0):
+        """Nothing but the state folder is carried over."""
+        if self.aggregator:
+            self.aggregator.database.close()
+        self.now += after
+        trust = Trust(ca=None, server_name=None)
+        self.aggregator = Aggregator(
+            self.state, ["https://localhost"], trust, Pace(), lambda: self.now
+        )
+        credentials.set_operator_token(self.aggregator, "the-operator")
+        self.http = TestClient(create_app(self.aggregator), base_url="https://localhost/v1")
+        background.sweep(self.aggregator, forgive=True)
+
+    def call(self, method, path, **options):
+        return self.http.request(method, path, headers=OPERATOR, **options)
+
+    def settle(self):
+        background.sweep(self.aggregator)
+        background.do_chores(self.aggregator)
+
+    def wait(self, seconds, alive=()):
+        """Let time pass, with the devices in `alive` checking in."""
+        until = self.now + seconds
+        while self.now < until:
+            self.now = min(until, self.now + 4)
+            for device in alive:
+                device.check_in()
+            self.settle()
+
+    def token(self, **request):
+        return JoinToken.decode(ok(self.call("POST", "/tokens", json=request)).json()["token"])
+
+    def join(self, *names, task="task"):
+        joined = [ScriptedDevice(self, name, task) for name in names]
+        for device in joined:
+            ok(device.enrol(self.token().secret))
+            device.check_in()
+        self.devices += joined
+        return joined
+
+    def submit(self, name="job", **settings):
+        defaults = {"task": "task", "rounds": 1, "deadline": 100, "final_evaluation": False}
+        defaults["devices_per_round"] = max(1, len(self.devices))
+        return self.call("POST", "/jobs", json={"name": name, **defaults, **settings})
+
+    def start(self, model=None, roles=None, **settings):
+        """Submit a job, and see it through to its first training round."""
+        ok(self.submit(**settings))
+        first = next(device for device in self.devices if device.assignment())
+        ok(first.initialize(weights() if model is None else model, roles or {}))
+        self.settle()
+
+    def job(self, name="job"):
+        return ok(self.call("GET", f"/jobs/{name}")).json()
+
+    def model(self, name="job", **query):
+        return from_safetensors(ok(self.call("GET", f"/jobs/{name}/model", params=query)).content)
+
+    def fleet(self):
+        return {device["name"]: device for device in ok(self.call("GET", "/devices")).json()}
+
+    def blobs(self):
+        files = (self.state / "blobs").rglob("*")
+        return sorted(str(f.relative_to(self.state / "blobs")) for f in files if f.is_file())
+
+
+class ScriptedDevice:
+    def __init__(self, server, name, task):
+        self.server, self.name, self.task = server, name, task
+        self.credential = new_secret()
+        self.boots = 0
+        self.telemetry = {}
+
+    def call(self, method, path, headers=None, **options):
+        headers = {"authorization": f"Bearer {self.credential}", **(headers or {})}
+        return self.server.http.request(method, f"/device{path}", headers=headers, **options)
+
+    def enrol(self, secret):
+        body = {"name": self.name, "credential": self.credential, "tasks": [self.task]}
+        return self.server.http.post("/enrolment", json=body | {"join_secret": secret})
+
+    def check_in(self, **extra):
+        body = {"run": f"run-{self.boots}", "tasks": [self.task], "telemetry": self.telemetry}
+        return Orders(**ok(self.call("POST", "/check-in", json=body | extra)).json())
+
+    def reboot(self):
+        self.boots += 1
+        return self.check_in()
+
+    def assignment(self):
+        return self.check_in().assignment
+
+    def put(self, assignment, what, **body):
+        return self.call("PUT", f"/assignments/{assignment.id}/{what}", json=body)
+
+    def begin_upload(self, assignment, sha256, length):
+        headers = {
+            "tus-resumable": TUS_VERSION,
+            "upload-length": str(length),
+            "upload-metadata": f"sha256 {base64.b64encode(sha256.encode()).decode()}",
+        }
+        return self.call("POST", f"/assignments/{assignment.id}/uploads", headers)
+
+    def patch(self, assignment, sha256, offset, content):
+        headers = {
+            "tus-resumable": TUS_VERSION,
+            "upload-offset": str(offset),
+            "content-type": TUS_CONTENT_TYPE,
+        }
+        path = f"/assignments/{assignment.id}/uploads/{sha256}"
+        return self.call("PATCH", path, headers, content=content)
+
+    def upload(self, assignment, content):
+        sha256 = hashlib.sha256(content).hexdigest()
+        created = ok(self.begin_upload(assignment, sha256, len(content)))
+        offset = int(created.headers["upload-offset"])
+        ok(self.patch(assignment, sha256, offset, content[offset:]))
+        return sha256
+
+    def base(self, assignment):
+        reply = self.call("GET", f"/assignments/{assignment.id}/models/{assignment.model}")
+        return codec.decode([ok(reply).content], {})
+
+    def initialize(self, model, roles):
+        assignment = self.assignment()
+        layout = {
+            name: {"dtype": t.dtype.name, "shape": t.shape, "role": roles.get(name, "parameter")}
+            for name, t in model.items()
+        }
+        sent = {name: tensor for name, tensor in model.items() if name not in assignment.provided}
+        sha256 = self.upload(assignment, b"".join(codec.encode(sent, {})))
+        return self.put(assignment, "result", sha256=sha256, layout=layout, task_version="1")
+
+    def stage(self, tensors, assignment):
+        """Upload an update without handing it in."""
+        return self.upload(assignment, b"".join(codec.encode(tensors, self.base(assignment))))
+
+    def deliver(self, tensors, samples=1, **result):
+        assignment = self.assignment()
+        sha256 = self.stage(tensors, assignment)
+        return self.put(assignment, "result", sha256=sha256, samples=samples, **result)
+
+    def checkpoint(self, assignment, step, content, **progress):
+        return self.put(
+            assignment,
+            "checkpoint",
+            checkpoint={"step": step, "sha256": self.upload(assignment, content)},
+            progress={"assignment": assignment.id, "step": step, "saved_step": step, **progress},
+            telemetry=self.telemetry,
+        )
