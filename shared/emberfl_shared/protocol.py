@@ -74,9 +74,16 @@ class Plan(Message):
 
     interval: int | None  # steps between checkpoints; None is never
     reason: str
+    saves: list[int] = Field(default_factory=list)  # the next ones' steps; then `interval` repeats
+    upload_interval: int | None = 1  # the fewest steps between uploaded ones; None is never
+    miss_probability: float | None = None
 
     def next_save(self, last_saved: int) -> int | None:
-        return None if self.interval is None else last_saved + self.interval
+        repeated = None if self.interval is None else last_saved + self.interval
+        return next((step for step in self.saves if step > last_saved), repeated)
+
+    def uploads(self, step: int, last_uploaded: int) -> bool:
+        return self.upload_interval is not None and step - last_uploaded >= self.upload_interval
 
 
 class Recipe(Message):
