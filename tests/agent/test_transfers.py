@@ -7,6 +7,7 @@ import itertools
 import random
 import ssl
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import pytest
@@ -172,11 +173,16 @@ def test_a_cut_that_only_the_device_notices_costs_little(caller, relay):
         caller.run(caller.up)
 
 
-@pytest.mark.slow
 def test_a_transfer_gives_up_on_a_silent_connection_by_itself(caller, relay):
     caller.make(3 * MB)
-    with disturbed(caller, "up", 2 * MB, relay.swallow):
-        caller.run(caller.up)
+
+    async def impatiently(transfer):
+        caller.link.request = partial(caller.link.request, patience=0.5)
+        await transfer()
+
+    for direction in ("up", "down"):
+        with disturbed(caller, direction, 2 * MB, relay.swallow):
+            caller.run(partial(impatiently, getattr(caller, direction)))
 
 
 def test_a_large_checkpoint_passes_a_body_limit_and_a_cut_near_its_end(caller, relay, proxy):
@@ -224,10 +230,10 @@ def test_a_proxys_answer_is_never_taken_for_the_aggregators(caller, proxy, trick
     fails("PUT", deliver)
     caller.run(caller.up)
 
-    partial = caller.target.with_suffix(".partial")
-    partial.write_bytes(caller.content[:1000])
+    begun = caller.target.with_suffix(".partial")
+    begun.write_bytes(caller.content[:1000])
     fails("GET", caller.download_once)
-    assert partial.read_bytes() == caller.content[:1000]
+    assert begun.read_bytes() == caller.content[:1000]
     assert not caller.target.exists()
     caller.run(caller.down)
 
@@ -311,6 +317,7 @@ class TestTus:
         assert answered(204, "PATCH", url, at(70), rest)["upload-offset"] == "100"
         caller.run(caller.note)
 
+    @pytest.mark.slow
     def test_what_came_before_a_silent_cut_outlives_the_aggregator(self, fleet, caller, relay):
         caller.make(3 * MB)
 
