@@ -29,11 +29,11 @@ def _one_message(value: object, handler: ValidatorFunctionWrapHandler) -> object
     try:
         return handler(value)
     except ValidationError:
-        raise ValueError('use "paper", "never" or a number of steps') from None
+        raise ValueError('use "adaptive", "paper", "never" or a number of steps') from None
 
 
 CheckpointRule = Annotated[
-    Literal["paper", "never"] | Annotated[StrictInt, Field(ge=1, le=10**6)],
+    Literal["adaptive", "paper", "never"] | Annotated[StrictInt, Field(ge=1, le=10**6)],
     WrapValidator(_one_message),
 ]
 
@@ -51,7 +51,9 @@ class JobSpec(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     reproducible: bool = False
     compression: Compression = "lossless"
-    checkpoint: CheckpointRule = "paper"
+    checkpoint: CheckpointRule = "adaptive"
+    miss_cost: Annotated[float, Field(ge=0, le=1e6)] = 1.15  # in rounds' worth of work
+    checkpoint_cost: Deadline | None = None  # in training time; None is what it measures
     margin: Annotated[float, Field(gt=0, le=1)] = 0.94
     weighting: Literal["samples", "equal"] = "samples"
     evaluation_samples: Annotated[int, Field(ge=0, le=10**9)] = 200

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emberfl_aggregator.decisions import paper_rule
+from emberfl_aggregator.decisions.planning import paper_rule
 
 
 def test_wasted_steps_match_figure_4():

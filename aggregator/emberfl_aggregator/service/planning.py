@@ -1,6 +1,6 @@
 """Records what devices measure, and asks the planner with it."""
 
-from emberfl_aggregator.decisions import planner
+from emberfl_aggregator.decisions.planning import Costs, History, Position, learn, plan
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Change
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow
@@ -26,13 +26,10 @@ def record_progress(change: Change, assignment: AssignmentRow, progress: Progres
 def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan:
     job = change.session.get_one(JobRow, assignment.job)
     participant = queries.participant_in(change.session, job.name, device.name)
-    measured = planner.Measured(
-        step_seconds=participant.step_seconds,
-        checkpoint_bytes=participant.checkpoint_bytes or UNMEASURED_RATIO * job.changing_bytes,
-        bandwidth=device.bandwidth,
-        faults=device.power_cuts + device.crashes,
-        working_seconds=device.working_seconds,
-    )
-    plan = planner.plan(queries.spec_of(job), measured)
-    assignment.plan = plan.model_dump()
-    return plan
+    spec = queries.spec_of(job)
+    size = participant.checkpoint_bytes or UNMEASURED_RATIO * job.changing_bytes
+    costs = Costs(participant.step_seconds, 0.0, size, size, device.bandwidth)
+    position = Position(assignment.step, assignment.saved_step, 0, spec.deadline)
+    made = plan(spec, costs, learn(History(), History()), position)
+    assignment.plan = made.model_dump()
+    return made
