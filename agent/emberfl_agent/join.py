@@ -37,7 +37,9 @@ def join(home: Home, token: JoinToken, name: str, settings: AgentSettings) -> No
     """Safe to repeat after a cut at any point: the identity is on disk before it is sent."""
     if home.has_joined():
         known = home.membership()
-        if token.ca_sha256 != (fingerprint(known.ca) if known.ca else None):
+        same_ca = token.ca_sha256 == (fingerprint(known.ca) if known.ca else None)
+        # Only an aggregator's own CA, which comes with a fixed name, is its alone.
+        if not (same_ca and (known.server_name or set(token.addresses) & set(known.addresses))):
             raise EmberError(f"{home.path} has joined another aggregator; use a new --home")
     enrolment = validate(
         Enrolment,

@@ -105,17 +105,24 @@ class Spool:
     def keep_work(self, assignments: Collection[str]) -> None:
         for folder in self.path.glob("work/*"):
             if folder.name not in assignments:
-                shutil.rmtree(folder, ignore_errors=True)
+                _remove(folder)
 
     def keep_models(self, hashes: Collection[str | None]) -> None:
         for path in self.path.glob("models/*"):
-            if path.name[:64] not in hashes:
-                path.unlink(missing_ok=True)
+            if path.name[:64] not in hashes or path.is_dir():
+                _remove(path)
 
     def drop_unfinished(self) -> None:
         """Remove what a cut left half written. Only safe while no trainer runs."""
         for path in self.path.rglob(f"{UNFINISHED_PREFIX}*"):
-            path.unlink(missing_ok=True)
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    """Tidying must never stop the daemon, whatever has become of the spool."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _checkpoint_prefix(step: int, exact: bool) -> str:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from emberfl_aggregator import addresses
 from emberfl_aggregator.api.app import create_app
 from emberfl_aggregator.certificates import OperatorCertificate, OwnAuthority
-from emberfl_aggregator.service import background, credentials, weights
+from emberfl_aggregator.service import background, credentials
 from emberfl_aggregator.service.context import Aggregator, Pace
 from emberfl_shared.durable import make_folder, write_durably
 from emberfl_shared.errors import EmberError
@@ -89,7 +89,6 @@ def serve(
         hosts = ["localhost", *map(addresses.host_of, [url, *advertised])]
         identity = certificate or OwnAuthority(state / "tls", hosts)
         aggregator = Aggregator(state, advertised, identity.trust(), pace)
-        aggregator.blobs.delete(weights.INBOX)
         server = _Server(aggregator, identity)
         with background.running(aggregator):
             _write_profile(aggregator, state / PROFILE_FILE, url)

@@ -57,7 +57,7 @@ def job(view: JobView) -> None:
 
 
 def job_status(view: JobView) -> None:
-    scores = f" ({_metrics(view.metrics)})" if view.metrics else ""
+    scores = f" (round {view.metrics_round}: {_metrics(view.metrics)})" if view.metrics else ""
     out.print(printable(f"{view.name}: {view.reason}{scores}"), soft_wrap=True)
 
 

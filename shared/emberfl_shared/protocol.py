@@ -32,8 +32,10 @@ ErrorKind = Literal[
     "model_mismatch",
     "no_samples",
     "out_of_memory",
+    "spool_unusable",
     "task_error",
     "task_version",
+    "transfer_refused",
 ]
 ERROR_MEANINGS: dict[ErrorKind, str] = {
     "bad_data": "its data could not be read",
@@ -47,6 +49,8 @@ ERROR_MEANINGS: dict[ErrorKind, str] = {
     "model_mismatch": "its task builds a different model from the job's",
     "no_samples": "it has no samples",
     "out_of_memory": "its trainer ran out of memory",
+    "spool_unusable": "it cannot read or write its spool; the card may have turned read-only",
+    "transfer_refused": "a transfer was refused, perhaps as too large; see the device's log",
     "task_error": "the task raised an error; the traceback is in the device's log",
     "task_version": "it has another version of the task than the job's",
 }
@@ -131,16 +135,26 @@ class Progress(Message):
     saved_step: Count = 0
     step_seconds: Amount | None = None
     checkpoint_bytes: Count | None = None
+    save_seconds: Amount | None = None  # for which a save holds training up
 
 
-class Telemetry(Message):
-    battery_percent: Annotated[float, Field(ge=0, le=100)] | None = None
-    on_mains: bool | None = None
-    bandwidth: Amount | None = None  # bytes a second, upwards
-    # Totals over the device's life, so that a repeated message counts nothing twice.
+class FaultCounters(Message):
+    """Totals over the device's life, so that a repeated message counts nothing twice."""
+
     power_cuts: Count = 0
     crashes: Count = 0
     working_seconds: Amount = 0
+    restarts: Count = 0  # of training, after a fault
+    restart_seconds: Amount = 0
+    spools_kept: Count = 0  # restarts from a local checkpoint
+    spools_lost: Count = 0  # and those that needed the aggregator's copy
+
+
+class Telemetry(FaultCounters):
+    battery_percent: Annotated[float, Field(ge=0, le=100)] | None = None
+    on_mains: bool | None = None
+    bandwidth: Amount | None = None  # bytes a second, upwards
+    spool_in_memory: bool = False
 
 
 class CheckIn(Message):
@@ -163,12 +177,17 @@ class Orders(Message):
     idle_seconds: float  # and otherwise
 
 
-class CheckpointNote(Message):
+class ProgressNote(Message):
+    """Asks for a fresh plan."""
+
+    progress: Progress
+    telemetry: Telemetry
+
+
+class CheckpointNote(ProgressNote):
     """Says that a finished upload is a checkpoint."""
 
     checkpoint: RemoteCheckpoint
-    progress: Progress
-    telemetry: Telemetry
 
 
 class Evaluation(Message):

@@ -42,6 +42,7 @@ class DeviceView(Message):
     step: int | None
     interval: int | None
     interval_reason: str | None
+    miss_probability: float | None = None  # while that assignment is open
 
 
 class RoundView(Message):
@@ -72,6 +73,7 @@ class JobSummary(Message):
 
 class JobView(JobSummary):
     spec: JobSpec
-    metrics: dict[str, float]  # the latest known
+    metrics: dict[str, float]  # the latest known; of an ended job, only its last model's
+    metrics_round: int | None
     rounds: list[RoundView]  # the closed ones
     current: RoundView | None

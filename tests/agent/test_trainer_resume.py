@@ -148,7 +148,7 @@ def test_training_goes_on_when_the_disk_is_full_for_a_save(job, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("interval", "steps"), [(None, []), (4, [0, 4, 8]), (5, [0, 5, 10]), (12, [0]), (99, [0])]
+    ("interval", "steps"), [(None, [0]), (4, [0, 4, 8]), (5, [0, 5, 10]), (12, [0]), (99, [0])]
 )
 def test_checkpoints_follow_the_plan_and_none_follows_the_last_step(job, interval, steps):
     reports = run(job.work("a", interval=interval))
@@ -161,7 +161,7 @@ def test_a_new_plan_takes_effect_in_mid_round(job):
         if report.type == "stepped":
             control.plan = every(5)
 
-    assert saved_steps(run(job.work("a"), replan)) == [5, 10]
+    assert saved_steps(run(job.work("a"), replan)) == [0, 5, 10]
 
 
 @pytest.mark.parametrize("save", [True, False])
@@ -171,7 +171,7 @@ def test_stopping_saves_only_when_asked(job, save):
             control.stop = Stop(save=save)
 
     reports = run(job.work("a"), stop)
-    assert (saved_steps(reports), reports[-1]) == ([1] if save else [], Stopped())
+    assert (saved_steps(reports), reports[-1]) == ([0, 1] if save else [0], Stopped())
     started, result = resume(job.work("a"))
     assert (started, result.sha256) == (int(save), result_of(job.work("b")).sha256)
 

@@ -106,3 +106,18 @@ def test_an_update_that_rots_in_the_store_is_asked_for_again(server):
     assert "damaged in the aggregator's store" in server.job()["reason"]
     play_on(server, a, b)
     assert server.model()["w"].tolist() == [2] * 4
+
+
+def test_a_damaged_model_is_shown_until_it_is_restored(server):
+    [a] = server.join("a")
+    server.start()
+    assignment = a.assignment()
+    path = server.state / "blobs/jobs/job/models" / assignment.model
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + b"x")
+    server.restart()
+    assert a.call("GET", f"/assignments/{assignment.id}/models/{path.name}").status_code == 503
+    assert "is damaged" in server.job()["reason"]
+    path.write_bytes(content)
+    a.base(assignment)
+    assert "is damaged" not in server.job()["reason"]

@@ -188,3 +188,75 @@ def test_a_pickle_is_not_taken_for_weights(server):
     content = b"PK\x03\x04" + bytes(100)
     reply = server.call("PUT", f"/weights/{hashlib.sha256(content).hexdigest()}", content=content)
     assert "must be a safetensors file" in detail(reply)
+
+
+def test_a_stuck_round_is_freed_by_a_lower_quorum_or_a_smaller_fleet(server):
+    a, *_ = server.join(*"abcd")
+    server.start(rounds=2, quorum=3, deadline=8)
+    ok(a.deliver(weights()))
+    server.wait(12, alive=[a])
+    ok(server.call("PATCH", "/jobs/job", json={"quorum": 1}))
+    server.settle()
+    assert server.job()["rounds_done"] == 1
+    assert server.submit(rounds=2, quorum=3, deadline=8).status_code == 200
+
+
+def test_a_reproducible_job_outlives_a_revoked_device(server):
+    server.join(*"abc")
+    server.start(reproducible=True, devices_per_round=2)
+    gone = server.job()["current"]["working"][0]
+    ok(server.call("POST", f"/devices/{gone}/revoke"))
+    server.devices = [device for device in server.devices if device.name != gone]
+    finish_round(server)
+    assert server.job()["rounds"][0]["delivered"] == [device.name for device in server.devices]
+
+
+def test_a_revoked_devices_update_is_withdrawn(server):
+    a, b = server.join("a", "b")
+    server.start()
+    ok(a.deliver(weights(1000)))
+    ok(b.deliver(weights(2)))
+    ok(server.call("POST", "/devices/a/revoke"))
+    server.settle()
+    assert server.model()["w"].tolist() == [2] * 4
+
+
+def test_a_hung_trainer_gets_a_stand_in(server):
+    devices = server.join("a", "b")
+    ok(server.submit())
+    server.wait(190, alive=devices)
+    assert all(device.assignment() for device in devices)
+    assert "makes no progress" in server.job()["reason"]
+
+
+def test_a_job_that_always_diverges_fails(server):
+    [a] = server.join("a")
+    server.start()
+    for _ in range(2):
+        ok(a.put(a.assignment(), "failure", error="diverged"))
+        server.wait(8, alive=[a])
+    assert (server.job()["state"], "learning_rate" in server.job()["reason"]) == ("failed", True)
+    nan = uploaded(server, weights(np.nan))
+    assert "holds NaN" in detail(server.submit("next", initial_weights=nan))
+
+
+def test_a_finished_job_does_not_show_an_older_models_score(server):
+    [a] = server.join("a")
+    server.start(rounds=2)
+    for _ in range(2):
+        ok(a.deliver(weights(), evaluation={"samples": 1, "metrics": {"accuracy": 0.5}}))
+        server.settle()
+    assert (server.job()["state"], server.job()["metrics"]) == ("finished", {})
+
+
+def test_resuming_one_job_does_not_take_a_device_off_another(server):
+    [a] = server.join("a")
+    server.start()
+    ok(server.call("POST", "/jobs/job/pause"))
+    a.check_in()
+    server.wait(56)
+    assert server.fleet()["a"]["state"] == "idle"
+    ok(server.submit("other"))
+    a.check_in(progress={"assignment": a.assignment().id})
+    ok(server.call("POST", "/jobs/job/resume"))
+    assert a.assignment().job == "other"

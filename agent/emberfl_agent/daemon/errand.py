@@ -1,13 +1,15 @@
 """One assignment from start to end: fetch, train, deliver. It may begin from any cut."""
 
 import asyncio
-import errno
 import logging
+import time
+from pathlib import Path
 
 from emberfl_agent.daemon import fetching, setbacks
 from emberfl_agent.daemon.checkpoint_sender import CheckpointSender
 from emberfl_agent.daemon.device import Device
 from emberfl_agent.daemon.link import RefusedError
+from emberfl_agent.daemon.plan_asker import PlanAsker
 from emberfl_agent.trainer_link import (
     Failed,
     Finished,
@@ -45,6 +47,9 @@ class Errand:
         self._device = device
         self._folder = device.spool.work(assignment.id)
         self._sender = CheckpointSender(device, lambda: self.progress, self._checkpoint_sent)
+        self._asker = PlanAsker(device, lambda: self.progress, self._replanned)
+        self._offered_step = assignment.checkpoint.step if assignment.checkpoint else 0
+        self._held_back: tuple[int, Path] | None = None  # the newest save, if it stayed local
         self._title = f"{assignment.job}, round {assignment.round}"
 
     def refresh(self, assignment: Assignment) -> None:
@@ -62,6 +67,8 @@ class Errand:
         """After `run` has been cancelled: stop the trainer, keeping its work if it may count."""
         for report in await self._device.supervisor.interrupt(save=save):
             self._hear(report)
+        if save and self._held_back:
+            self._sender.offer(*self._held_back)
         await self._sender.finish(LAST_UPLOAD_SECONDS if save else 0)
 
     async def _until_settled(self) -> None:
@@ -97,18 +104,21 @@ class Errand:
             if refusal.status in (401, 410):
                 raise
             # Unless the aggregator has ended the assignment, it is still waiting for an answer.
-            return Failed(error="damaged_spool", detail=refusal.detail)
+            damaged = refusal.status == 409
+            return Failed(
+                error="damaged_spool" if damaged else "transfer_refused", detail=refusal.detail
+            )
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            return Failed(error="disk_full" if full else "damaged_spool", detail=str(error))
+            return Failed(error=setbacks.kind_of_spool_error(error), detail=str(error))
 
     async def _train(self) -> Result | Failed:
         device, task = self._device, self._device.settings.tasks.get(self.assignment.recipe.task)
         if task is None:
             return Failed(error="missing_package", detail="this device no longer offers the task")
+        began = time.monotonic()
         await device.supervisor.warm_up()  # torch loads while the model downloads.
         packed = await fetching.fetch_models(device, self.assignment)
-        await fetching.fetch_checkpoint(device, self.assignment)
+        spool_lost = await fetching.fetch_checkpoint(device, self.assignment)
         self._offer_unsent_checkpoint()
         work = Work(
             assignment=self.assignment,
@@ -119,8 +129,14 @@ class Errand:
             packed=packed,
             threads=device.settings.threads,
         )
-        async for report in device.supervisor.ask(work):
-            self._hear(report)
+        asking = asyncio.create_task(self._asker.run())
+        try:
+            async for report in device.supervisor.ask(work):
+                if isinstance(report, Started):
+                    device.faults.count_start(time.monotonic() - began, spool_lost)
+                self._hear(report)
+        finally:
+            asking.cancel()
         if isinstance(report, Finished):
             return report.result
         assert isinstance(report, Failed)
@@ -131,7 +147,16 @@ class Errand:
         remote, exact = self.assignment.checkpoint, self.assignment.recipe.compression == "lossless"
         newest = next((c for c in self._folder.checkpoints() if c.exact == exact), None)
         if newest and (remote is None or newest.step > remote.step):
-            self._sender.offer(newest.step, newest.path)
+            self._offered_step = remote.step if remote else 0
+            self._offer(newest.step, newest.path)
+
+    def _offer(self, step: int, path: Path) -> None:
+        """Step 0 always goes: it is tiny, pins the samples, and shows when a spool was lost."""
+        if step == 0 or self.assignment.plan.uploads(step, self._offered_step):
+            self._offered_step, self._held_back = step, None
+            self._sender.offer(step, path)
+        else:
+            self._held_back = (step, path)
 
     def _hear(self, report: Report) -> None:
         match report:
@@ -140,8 +165,12 @@ class Errand:
                 self._advance(step=step, saved_step=step)
                 how = f"resumed at step {step}" if restored else "training"
                 self.log(logging.INFO, "resumed" if restored else "started", how, step=step)
+                if restored:
+                    self._asker.ask()
             case Stepped(step=step):
                 self._advance(step=step, step_seconds=report.step_seconds)
+                if self._plan_is_spent():
+                    self._asker.ask()
             case Saved(step=step):
                 if step:  # Step 0 holds no tensors, so it says nothing of a checkpoint's cost.
                     self._advance(
@@ -149,9 +178,12 @@ class Errand:
                         saved_step=step,
                         step_seconds=report.step_seconds,
                         checkpoint_bytes=report.upload_bytes,
+                        save_seconds=report.stall_seconds,
                     )
                 self.log(logging.INFO, "saved", f"saved step {step}", step=step)
-                self._sender.offer(step, report.upload)
+                self._offer(step, report.upload)
+                if self._held_back:  # The reply to an upload brings a plan with it.
+                    self._asker.ask()
             case SaveFailed():
                 self.error = report.error
                 self.log(logging.WARNING, "save_failed", f"cannot checkpoint: {report.detail}")
@@ -177,6 +209,16 @@ class Errand:
     async def _put(self, what: str, message: Result | Failure) -> None:
         link, path = self._device.link, f"/device/assignments/{self.assignment.id}/{what}"
         await link.persist(lambda: link.tell("PUT", path, message))
+
+    def _plan_is_spent(self) -> bool:
+        """Whether it was made before any step had been timed, or its saves have run out."""
+        plan = self.assignment.plan
+        return bool(plan.saves) and (
+            plan.miss_probability is None or plan.saves[-1] <= self.progress.saved_step
+        )
+
+    def _replanned(self, plan: Plan) -> None:
+        self.refresh(self.assignment.model_copy(update={"plan": plan}))
 
     def _checkpoint_sent(self, checkpoint: RemoteCheckpoint, plan: Plan) -> None:
         self.refresh(self.assignment.model_copy(update={"checkpoint": checkpoint, "plan": plan}))

@@ -6,16 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from emberfl_agent.daemon.state_file import StateFile
-from emberfl_shared.fields import Amount, Count, Message
+from emberfl_shared.protocol import FaultCounters
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 SAVE_SECONDS = 60.0  # A cut loses at most this much of the working time.
 
 
-class Counters(Message):
-    power_cuts: Count = 0
-    crashes: Count = 0
-    working_seconds: Amount = 0
+class Counters(FaultCounters):
     working_since_boot: str | None = None  # Still set at a start, it means an unclean end.
 
 
@@ -29,7 +26,8 @@ class Faults:
         self._boot = boot
         self._counted_until: float | None = None
         found = self._file.value
-        if found.working_since_boot is not None:
+        self._recovering = found.working_since_boot is not None
+        if self._recovering:
             rebooted = found.working_since_boot != boot
             self._file.update(
                 power_cuts=found.power_cuts + rebooted,
@@ -45,6 +43,18 @@ class Faults:
 
     def count_crash(self) -> None:
         self._file.update(crashes=self._file.value.crashes + 1)
+        self._recovering = True
+
+    def count_start(self, seconds: float, spool_lost: bool | None) -> None:
+        """Training has begun. Only the first start after a fault says what a fault costs."""
+        if self._recovering:
+            self._recovering, found = False, self._file.value
+            self._file.update(
+                restarts=found.restarts + 1,
+                restart_seconds=found.restart_seconds + seconds,
+                spools_kept=found.spools_kept + (spool_lost is False),
+                spools_lost=found.spools_lost + (spool_lost is True),
+            )
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -23,21 +23,28 @@ async def fetch_models(device: Device, assignment: Assignment) -> list[Packed]:
     return packed
 
 
-async def fetch_checkpoint(device: Device, assignment: Assignment) -> None:
-    """Download the aggregator's copy if it is the newest good one."""
+async def fetch_checkpoint(device: Device, assignment: Assignment) -> bool | None:
+    """Download the aggregator's copy if it is the newest good one.
+
+    Returns whether it was needed, or None if there is no checkpoint anywhere.
+    """
     folder = device.spool.work(assignment.id)
     best = await asyncio.to_thread(_best_intact, folder)
     remote = assignment.checkpoint
     if remote is None or (best and best.step >= remote.step):
-        return
+        return False if best else None
     exact = assignment.recipe.compression == "lossless"
     target = folder.checkpoint_path(remote.step, remote.sha256, exact=exact)
     try:
-        await _download(device, assignment, f"checkpoints/{remote.sha256}", target)
+        for _ in range(2):  # The part that an earlier run left may have been damaged.
+            await _download(device, assignment, f"checkpoints/{remote.sha256}", target)
+            if await asyncio.to_thread(is_intact, target):
+                break
     except RefusedError as refusal:
         if refusal.status != 404:
             raise
         log.warning("going on without the aggregator's checkpoint: %s", refusal)
+    return True
 
 
 def _best_intact(folder: WorkFolder) -> SpooledCheckpoint | None:

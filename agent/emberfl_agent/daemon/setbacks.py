@@ -1,5 +1,7 @@
 """What to do when training fails."""
 
+import errno
+
 from emberfl_shared.protocol import ErrorKind
 
 # These may pass by themselves. Any other error would only happen again.
@@ -7,10 +9,18 @@ PASSING: tuple[ErrorKind, ...] = (
     "crashed",
     "disk_full",
     "out_of_memory",
+    "spool_unusable",
     "task_error",
+    "transfer_refused",
 )
 DEATHS: tuple[ErrorKind, ...] = ("crashed", "illegal_instruction", "out_of_memory")
 TRIES = 3
+
+
+def kind_of_spool_error(error: OSError) -> ErrorKind:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "disk_full"
+    return "damaged_spool" if error.errno in (errno.ENOENT, None) else "spool_unusable"
 
 
 def seconds_until_retry(error: ErrorKind, failures_without_progress: int) -> float | None:

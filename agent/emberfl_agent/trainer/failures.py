@@ -17,6 +17,9 @@ class WorkError(EmberError):
         super().__init__(detail)
         self.kind = kind
 
+    def __reduce__(self) -> tuple[type["WorkError"], tuple[ErrorKind, str]]:
+        return WorkError, (self.kind, str(self))  # so that it can leave a simulator's worker
+
 
 class NoSamplesError(WorkError):
     def __init__(self, detail: str) -> None:

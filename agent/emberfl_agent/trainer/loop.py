@@ -12,6 +12,7 @@ from torch import nn
 from emberfl_agent.task import Dataset, Task
 from emberfl_agent.trainer import state_tree, weights
 from emberfl_agent.trainer.failures import WorkError
+from emberfl_agent.trainer.loading import load_task, make_task
 from emberfl_agent.trainer.optimizing import optimizer_for
 from emberfl_agent.trainer.samples import Batches, Pins
 from emberfl_agent.trainer.seeding import seed_everything
@@ -45,6 +46,12 @@ class Learner:
         if not isinstance(self.model, nn.Module):
             raise EmberError(f"model() must return a torch.nn.Module, not {type(self.model)}")
         self.layout: Layout = weights.layout_of(self.model)
+
+    @classmethod
+    def of(cls, source: str, recipe: Recipe) -> "Learner":
+        task_class = load_task(source)
+        seed_everything(recipe.seed, "task")
+        return cls(make_task(task_class, recipe), recipe.seed)
 
     def load(self, tensors: Tensors) -> None:
         weights.load_weights(self.model, self.layout, tensors)

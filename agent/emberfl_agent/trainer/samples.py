@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -64,30 +65,34 @@ class Batches:
             self._pool = np.array([at for at in found if at is not None], dtype=np.int64)
         self.pins = pins
         self._drawn = len(drawn)
-        self._require_samples()
+        self._deleted: set[int] = set()
+        self._require_samples(len(self._pool))
 
     @property
     def skipped(self) -> int:
-        return self._drawn - len(self._pool)
+        return self._drawn - len(self._pool) + len(self._deleted)
 
     def at(self, step: int) -> list[Any]:
-        while True:
-            samples, deleted = read_samples(self._dataset, self._positions(step))
-            if not deleted:
-                return samples
-            self._pool = self._pool[~np.isin(self._pool, deleted)]
-            self._order = {}
-            self._require_samples()
+        """The next samples in the epoch stand in for deleted ones.
 
-    def _positions(self, step: int) -> Iterable[int]:
+        So a batch does not depend on which deletions earlier steps, before a cut, had noticed.
+        """
         size = min(self._batch_size, len(self._pool))
         epoch, batch = divmod(step, len(self._pool) // size)
         if epoch not in self._order:
             self._order = {epoch: generator(*self._key, "epoch", epoch).permutation(self._pool)}
-        return map(int, self._order[epoch][batch * size : (batch + 1) * size])
+        order, start = self._order[epoch], batch * size
+        positions = map(int, chain(order[start:], order[:start]))
+        samples: list[Any] = []
+        while wanted := list(islice(positions, size - len(samples))):
+            found, deleted = read_samples(self._dataset, wanted)
+            samples += found
+            self._deleted.update(deleted)
+        self._require_samples(len(samples))
+        return samples
 
-    def _require_samples(self) -> None:
-        if not len(self._pool):
+    def _require_samples(self, count: int) -> None:
+        if not count:
             gone = f"the files of all {self._drawn} samples that this round uses are gone"
             raise NoSamplesError(gone if self._drawn else "the data set is empty")
 

@@ -18,6 +18,11 @@ def seed_everything(*key: int | str) -> None:
     np.random.seed(for_numpy)
 
 
+def seed_for_data(seed: int, device: str) -> None:
+    """The same in every round and for both data sets, so that a random split stays apart."""
+    seed_everything(seed, device, "data")
+
+
 def generator(*key: int | str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(_digest(key), "little"))
 

@@ -20,12 +20,11 @@ from emberfl_agent.trainer.failures import (
     kind_of,
     reading_data,
 )
-from emberfl_agent.trainer.loading import load_task, make_task
 from emberfl_agent.trainer.loop import Learner, StepLoop
 from emberfl_agent.trainer.models import read_models
 from emberfl_agent.trainer.samples import Pins
 from emberfl_agent.trainer.saving import Saver
-from emberfl_agent.trainer.seeding import seed_everything
+from emberfl_agent.trainer.seeding import seed_for_data
 from emberfl_agent.trainer_link import Report, Started, Stepped, Work
 from emberfl_shared import codec
 from emberfl_shared.durable import read_chunks
@@ -97,7 +96,7 @@ class _Run:
             else:
                 self.evaluation = self._score()
             self.send(Started(step=loop.steps_done, restored=restored and restored.path))
-            if restored is None and self.control.plan.interval is not None:
+            if restored is None:  # This pins the samples, whatever the plan.
                 saver.save(loop, self.evaluation, None)
             self._run_steps(loop, saver)
             update = self.folder.save_update(loop.update())
@@ -161,16 +160,14 @@ class _Run:
         return StepLoop(self.learner, self.recipe, device, number, self.whole_model, dataset, pins)
 
     def _new_learner(self) -> Learner:
-        task_class = load_task(self.work.source.task)
-        seed_everything(self.recipe.seed, "task")
-        task = make_task(task_class, self.recipe)
+        learner = Learner.of(self.work.source.task, self.recipe)
+        task = learner.task
         if self.assignment.task_version not in (None, str(task.version)):
             raise WorkError(
                 "task_version",
                 f"the job needs version {self.assignment.task_version} of {task.name}, "
                 f"and this device has version {task.version}",
             )
-        learner = Learner(task, self.recipe.seed)
         if self.assignment.kind != "initialize":
             weights.require_fit(changing(learner.layout), self.base, "changing")
             weights.require_fit(with_roles(learner.layout, "frozen"), self.frozen, "frozen")
@@ -187,12 +184,8 @@ class _Run:
         if not self.work.source.data.exists():
             raise WorkError("missing_data", f"{self.work.source.data} does not exist")
 
-    def _seed_for_data(self) -> None:
-        # The same in every round and for both data sets, so that a random split stays apart.
-        seed_everything(self.recipe.seed, self.work.device, "data")
-
     def _dataset(self) -> Dataset:
-        self._seed_for_data()
+        seed_for_data(self.recipe.seed, self.work.device)
         with reading_data():
             return self.learner.task.dataset(self.work.source.data)
 
@@ -206,7 +199,7 @@ class _Run:
         at_most = self.assignment.evaluation_samples
         if at_most == 0:
             return None
-        self._seed_for_data()
+        seed_for_data(self.recipe.seed, self.work.device)
         with reading_data():
             dataset = self.learner.task.validation_dataset(self.work.source.data)
         if dataset is None:

@@ -1,7 +1,9 @@
 """A job's first model: the operator's initial weights, and a device's seeded ones for the rest."""
 
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 
+from emberfl_aggregator.decisions.screening import fault_in_seeded
 from emberfl_shared.errors import EmberError
 from emberfl_shared.layout import MAX_MODEL_BYTES, Layout, TensorSpec, changing, with_roles
 from emberfl_shared.settings_file import suggest
@@ -22,6 +24,23 @@ def fault_in_layout(layout: Layout) -> str | None:
 def expected_from_device(layout: Layout, provided: Collection[str]) -> dict[str, TensorSpec]:
     everything = with_roles(layout, "parameter", "buffer", "frozen")
     return {name: spec for name, spec in everything.items() if name not in provided}
+
+
+def without(initial: Tensors, patterns: list[str]) -> Tensors:
+    """Leave out what `reinitialize` names."""
+    dropped = set()
+    for pattern in patterns:
+        matches = [name for name in initial if fnmatchcase(name, pattern)]
+        if not matches:
+            hint = suggest(pattern, initial)
+            raise EmberError(
+                f"reinitialize: {pattern!r} matches no tensor of initial_weights{hint}"
+            )
+        dropped.update(matches)
+    kept = {name: tensor for name, tensor in initial.items() if name not in dropped}
+    if fault := fault_in_seeded(kept.items()):
+        raise EmberError(f"initial_weights: {fault}")
+    return kept
 
 
 def combine(layout: Layout, seeded: Tensors, initial: Mapping[str, Array]) -> Tensors:

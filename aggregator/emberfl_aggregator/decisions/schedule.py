@@ -9,6 +9,9 @@ from emberfl_shared.protocol import AssignmentKind
 # Building a first model takes no training, so a dead device should not hold it up for long.
 INITIALIZE_DEADLINE = 60.0
 LONGEST_REST = 3600.0
+HEARTBEAT_SECONDS = 10.0
+MISSED_HEARTBEATS = 3
+LEAST_STUCK_SECONDS = 180.0
 
 
 def kind_of_round(spec: JobSpec, number: int) -> AssignmentKind | None:
@@ -26,13 +29,18 @@ def rules_for(spec: JobSpec, kind: AssignmentKind, fleet_size: int) -> Rules:
         return Rules(1, 1, min(spec.deadline, INITIALIZE_DEADLINE))
     cohort = spec.devices_per_round
     if spec.reproducible:
-        quorum = cohort
+        quorum = max(1, min(cohort, fleet_size))  # Fewer only if the operator has removed some.
     elif kind == "evaluate":
         quorum = 0
     else:
         # Half, so that the first device awake cannot run through the job on its own data.
         quorum = spec.quorum or max(1, math.ceil(min(cohort, fleet_size) / 2))
     return Rules(cohort, quorum, spec.deadline)
+
+
+def is_stuck(still_seconds: float, deadline: float, step_seconds: float | None) -> bool:
+    """Whether a device that checks in, but has not moved for this long, counts as silent."""
+    return still_seconds > max(deadline, 3 * (step_seconds or 0), LEAST_STUCK_SECONDS)
 
 
 def rest_seconds(failures_in_a_row: int) -> float:

@@ -30,19 +30,23 @@ def check_in(aggregator: Aggregator, name: str, message: CheckIn) -> Orders | No
         device = change.session.get_one(DeviceRow, name)
         restarted = device.run != message.run
         appeared = restarted or device.expected_by < change.now
+        planning.record_telemetry(change, device, message.telemetry, restarted=restarted)
         device.run, device.last_seen = message.run, change.now
-        planning.record_telemetry(device, message.telemetry)
         if restarted:
             _start_afresh(change, name, message)
 
-        assignments = queries.open_assignments(change.session, name)
-        device.expected_by = change.now + change.pace.silence_allowed(working=bool(assignments))
-        for assignment in assignments:
+        device.working_on = message.progress.assignment if message.progress else device.working_on
+        device.expected_by = change.now + change.pace.silence_allowed(working=False)
+        for assignment in queries.open_assignments(change.session, name):
+            if appeared:
+                assignment.moved_at = change.now
             _hear_about(change, assignment, device, message, restarted=restarted)
         if appeared:
             round_driver.sweep(change)
 
         current = _current(change.session, name)
+        if current:
+            device.expected_by = change.now + change.pace.silence_allowed(working=True)
         believed = message.progress.assignment if message.progress else None
         if not message.wait_seconds or believed != (current.id if current else None):
             return _orders(aggregator, change.session, name)
@@ -74,23 +78,28 @@ def _hear_about(
     *,
     restarted: bool,
 ) -> None:
-    if restarted or assignment.state == "silent":
-        row = queries.round_of(change.session, assignment)
-        round_driver.drive(change, row, rounds.Returned(device.name))
+    if restarted:
+        assignment.step = assignment.saved_step
     if message.progress and message.progress.assignment == assignment.id:
         planning.record_progress(change, assignment, message.progress)
         if message.error:
             device.error = assignment.problem = ERROR_MEANINGS[message.error]
+    if assignment.state == "silent" and round_driver.stuck(change, assignment):
+        assignment.problem = assignment.problem or "it checks in, but makes no progress"
+    elif restarted or assignment.state == "silent":
+        row = queries.round_of(change.session, assignment)
+        round_driver.drive(change, row, rounds.Returned(device.name))
     planning.replan(change, assignment, device)
 
 
 def _current(session: Session, device: str) -> AssignmentRow | None:
-    """The oldest open assignment of a job that is not paused."""
+    """Of the open assignments in running jobs: the one in hand, or else the oldest."""
+    in_hand = session.get_one(DeviceRow, device).working_on or ""
     return session.exec(
         select(AssignmentRow)
         .join(JobRow)
         .where(AssignmentRow.device == device, queries.IS_UNDECIDED, JobRow.state == "running")
-        .order_by(col(AssignmentRow.assigned_at))
+        .order_by(col(AssignmentRow.id) != in_hand, col(AssignmentRow.assigned_at))
     ).first()
 
 

@@ -14,6 +14,7 @@ from sqlmodel import select
 from emberfl_aggregator.decisions import averaging, first_model
 from emberfl_aggregator.service import deliveries, queries, round_driver, uploads
 from emberfl_aggregator.service.context import Aggregator, Change
+from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.uploads import StoredBytes, Upload
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 from emberfl_shared import codec
@@ -43,7 +44,7 @@ class _LostUpdateError(Exception):
 
 
 class _OvertakenError(Exception):
-    """The job was cancelled while its round was being averaged."""
+    """The operator cancelled the job, or withdrew an update, while it was being averaged."""
 
 
 def close_ready_rounds(aggregator: Aggregator) -> None:
@@ -56,20 +57,17 @@ def close_ready_rounds(aggregator: Aggregator) -> None:
 
 def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
     try:
-        _close(aggregator, row)
+        with showing_store_faults(aggregator, row):
+            _close(aggregator, row)
+    except (OSError, BadBlobError):
+        pass  # Nothing is lost, and the next chores try again.
     except _LostUpdateError as lost:
-        _reopen_without(aggregator, row, lost.args[0])
-    except (OSError, BadBlobError) as error:
-        # Nothing is lost: the next sweep tries again.
-        log.error("cannot close round %d of job %s: %s", row.number, row.job, error)
-        cause = error.strerror if isinstance(error, OSError) else error
-        with _amending(aggregator, row) as (_, current):
-            current.trouble = f"the aggregator cannot make the new model: {cause}"
+        with _amending(aggregator, row) as (change, _):
+            assignment = change.session.get_one(AssignmentRow, lost.args[0])
+            deliveries.fail(change, assignment, "its update was damaged in the aggregator's store")
     except EmberError as error:
         with _amending(aggregator, row) as (change, current):
-            job = change.session.get_one(JobRow, row.job)
-            job.state, job.reason = "failed", str(error)
-            round_driver.drop(change, current, str(error))
+            round_driver.fail_job(change, current, str(error))
 
 
 def _close(aggregator: Aggregator, row: RoundRow) -> None:
@@ -84,6 +82,8 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
                     stored = uploads.finished(aggregator, session, upload)
                 delivered.append(_Delivery(assignment.id, result, stored))
 
+    if row.kind != "evaluate" and not delivered:
+        raise _OvertakenError
     model = None
     pins: dict[str, object] = {}
     if row.kind == "initialize":
@@ -95,9 +95,13 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
         model = aggregator.models.save(job.name, averaging.average(updates))
 
     with _amending(aggregator, row) as (change, current):
+        counted = [
+            a.id for a in queries.assignments_in(change.session, row) if a.state == "delivered"
+        ]
+        if counted != [delivery.assignment for delivery in delivered]:
+            raise _OvertakenError
         job = change.session.get_one(JobRow, row.job).sqlmodel_update(pins)
         current.state, current.closed_at, current.model = "closed", change.now, model
-        current.trouble = None
         _record_scores(change, current, [delivery.result for delivery in delivered])
         log.info("job %s, round %d: %s", job.name, row.number, row.reason)
         round_driver.sweep(change)  # Other jobs have waited longer for these devices.
@@ -129,13 +133,6 @@ def _record_scores(change: Change, row: RoundRow, results: Sequence[Result]) -> 
     # Devices score the model that they are given, which is the round before's.
     if scored := change.session.get(RoundRow, (row.job, row.number - 1)):
         scored.metrics = averaging.mean_metrics(r.evaluation for r in results if r.evaluation)
-
-
-def _reopen_without(aggregator: Aggregator, row: RoundRow, assignment_id: str) -> None:
-    with _amending(aggregator, row) as (change, current):
-        assignment = change.session.get_one(AssignmentRow, assignment_id)
-        current.state, assignment.state = "open", "working"
-        deliveries.fail(change, assignment, "its update was damaged in the aggregator's store")
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 It runs on the thread that closes rounds, so it never sees a model whose row is still to come.
 """
 
+import time
+
 from sqlalchemy import and_
 from sqlmodel import col, delete, select
 
-from emberfl_aggregator.service import queries
+from emberfl_aggregator.service import queries, weights
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, SegmentRow, UploadRow
 from emberfl_shared.views import ENDED
@@ -15,6 +17,10 @@ from emberfl_shared.views import ENDED
 def collect(aggregator: Aggregator) -> None:
     _collect_uploads(aggregator)
     _collect_models(aggregator)
+    for name in aggregator.blobs.children(weights.INBOX):
+        key = f"{weights.INBOX}/{name}"
+        if time.time() - aggregator.blobs.written_at(key) > weights.INBOX_SECONDS:
+            aggregator.blobs.delete(key)
 
 
 def _collect_uploads(aggregator: Aggregator) -> None:

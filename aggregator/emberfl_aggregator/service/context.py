@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sqlmodel import Session
 
+from emberfl_aggregator.decisions.schedule import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
 from emberfl_aggregator.service.wakeups import Wakeups
 from emberfl_aggregator.store.blobs import BlobStore
 from emberfl_aggregator.store.database import Database
@@ -16,12 +17,10 @@ from emberfl_aggregator.store.models import ModelStore
 from emberfl_shared.durable import make_folder
 from emberfl_shared.trust import Trust
 
-MISSED_HEARTBEATS = 3
-
 
 @dataclass(frozen=True)
 class Pace:
-    heartbeat: float = 10.0  # between a working device's check-ins
+    heartbeat: float = HEARTBEAT_SECONDS  # between a working device's check-ins
 
     @property
     def idle(self) -> float:

@@ -1,18 +1,27 @@
 """What a device hands in: checkpoints, its result, or word that it has failed."""
 
 import logging
+from collections import Counter
 
 from emberfl_aggregator.decisions import first_model, rounds, schedule, screening
 from emberfl_aggregator.service import planning, queries, round_driver, uploads
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
+from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.uploads import StoredBytes, Upload
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 from emberfl_shared import codec
 from emberfl_shared.durable import sha256_of
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.layout import changing
-from emberfl_shared.protocol import ERROR_MEANINGS, CheckpointNote, Failure, Plan, Result
+from emberfl_shared.protocol import (
+    ERROR_MEANINGS,
+    CheckpointNote,
+    Failure,
+    Plan,
+    ProgressNote,
+    Result,
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +36,17 @@ def accept_checkpoint(
         uploads.finished(aggregator, change.session, upload)  # A newer one may have replaced it.
         assignment.checkpoint, assignment.checkpoint_step = upload.sha256, note.checkpoint.step
         spent = uploads.forget_all_but(change, assignment, upload.sha256)
-        row = change.session.get_one(DeviceRow, device)
-        planning.record_telemetry(row, note.telemetry)
-        planning.record_progress(change, assignment, note.progress)
-        plan = planning.replan(change, assignment, row)
+        plan = _plan_after(change, assignment, note)
     uploads.delete_blobs(aggregator, spent)
     return plan
+
+
+def accept_progress(
+    aggregator: Aggregator, device: str, assignment_id: str, note: ProgressNote
+) -> Plan:
+    with aggregator.change() as change:
+        assignment = queries.open_assignment(change.session, device, assignment_id)
+        return _plan_after(change, assignment, note)
 
 
 def accept_result(aggregator: Aggregator, device: str, assignment_id: str, result: Result) -> None:
@@ -73,6 +87,19 @@ def accept_failure(
         assignment = queries.own_assignment(change.session, device, assignment_id)
         if assignment.state in rounds.UNDECIDED:
             fail(change, assignment, ERROR_MEANINGS[failure.error])
+            row = queries.round_of(change.session, assignment)
+            if failure.error == "diverged" and _hopeless(change, row):
+                round_driver.fail_job(change, row, f"round {row.number}: {assignment.problem}")
+    if failure.error == "damaged_spool":  # It may be our copy that is damaged.
+        aggregator.models.drop_packed(assignment.job)
+
+
+def _hopeless(change: Change, row: RoundRow) -> bool:
+    """Training is repeatable, so devices that have diverged twice would do so for ever."""
+    attempts = queries.assignments_in(change.session, row)
+    diverged = Counter(a.device for a in attempts if a.problem == ERROR_MEANINGS["diverged"])
+    twice = sum(count >= 2 for count in diverged.values())
+    return twice >= max(row.quorum, 1) and all(a.state != "delivered" for a in attempts)
 
 
 def fail(change: Change, assignment: AssignmentRow, problem: str) -> None:
@@ -82,9 +109,18 @@ def fail(change: Change, assignment: AssignmentRow, problem: str) -> None:
     participant.failures_in_a_row += 1
     participant.rests_until = change.now + schedule.rest_seconds(participant.failures_in_a_row)
     row = queries.round_of(change.session, assignment)
+    if assignment.state == "delivered":  # Withdrawn, so the round must decide again.
+        row.state, assignment.state = "open", "working"
     round_driver.drive(change, row, rounds.Failed(assignment.device))
     change.wake.add(assignment.device)
     change.chores = True
+
+
+def _plan_after(change: Change, assignment: AssignmentRow, note: ProgressNote) -> Plan:
+    device = change.session.get_one(DeviceRow, assignment.device)
+    planning.record_telemetry(change, device, note.telemetry)
+    planning.record_progress(change, assignment, note.progress)
+    return planning.replan(change, assignment, device)
 
 
 def _deliver(change: Change, assignment: AssignmentRow, result: Result) -> None:
@@ -124,8 +160,9 @@ def _fault_in(
         if job.layout_sha256 is None or row.base_model is None:
             return _fault_in_first_model(job, result, stored)
         # Loaded out here, as damage to the aggregator's own files is not the device's fault.
-        layout = aggregator.models.layout(job.name, job.layout_sha256)
-        base = aggregator.models.load(job.name, row.base_model)
+        with showing_store_faults(aggregator, row):
+            layout = aggregator.models.layout(job.name, job.layout_sha256)
+            base = aggregator.models.load(job.name, row.base_model)
         try:
             return screening.fault_in_samples(result.samples) or screening.fault_in_tensors(
                 codec.Decoder(stored.stream(), base, expect=changing(layout)).tensors(), base

@@ -3,6 +3,7 @@
 from emberfl_aggregator.service import queries, uploads
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.uploads import StoredBytes, Upload
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow
 
@@ -13,11 +14,13 @@ def model(
     with aggregator.database.read() as session:
         assignment = queries.open_assignment(session, device, assignment_id)
         job = session.get_one(JobRow, assignment.job)
-        if sha256 not in (job.frozen, queries.round_of(session, assignment).base_model):
+        row = queries.round_of(session, assignment)
+        if sha256 not in (job.frozen, row.base_model):
             raise NotFoundError("the assignment has no such model")
         if base is not None and base not in queries.kept_models(session, job).values():
             raise NotFoundError("that base model is not kept")
-    key = aggregator.models.packed(job.name, sha256, base)
+    with showing_store_faults(aggregator, row):
+        key = aggregator.models.packed(job.name, sha256, base)
     return StoredBytes(aggregator.blobs, [(key, aggregator.blobs.size(key) or 0)])
 
 

@@ -6,9 +6,9 @@ from datetime import datetime, timezone
 from sqlmodel import col, select
 
 from emberfl_aggregator.decisions.rounds import UNDECIDED
-from emberfl_aggregator.service import deliveries, queries
+from emberfl_aggregator.service import deliveries, queries, round_driver
 from emberfl_aggregator.service.context import Aggregator, Change
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, OfferRow
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, OfferRow, RoundRow
 from emberfl_shared.views import DeviceState, DeviceView
 
 
@@ -45,8 +45,13 @@ def set_quarantine(aggregator: Aggregator, name: str, *, quarantined: bool) -> N
 
 
 def _take_work_away(change: Change, name: str, why: str) -> None:
-    for assignment in queries.open_assignments(change.session, name):
-        deliveries.fail(change, assignment, why)
+    """Its updates that are not yet part of a model go too."""
+    unclosed = select(RoundRow).where(col(RoundRow.state).in_(("open", "averaging")))
+    for row in change.session.exec(unclosed).all():
+        for assignment in queries.assignments_in(change.session, row):
+            if assignment.device == name and assignment.state in (*UNDECIDED, "delivered"):
+                deliveries.fail(change, assignment, why)
+        round_driver.relax(change, row)
     change.wake.add(name)
 
 
@@ -77,4 +82,7 @@ def _view(
         step=latest.step if latest and latest.state in UNDECIDED else None,
         interval=latest.plan["interval"] if latest else None,
         interval_reason=latest.plan["reason"] if latest else None,
+        miss_probability=(
+            latest.plan["miss_probability"] if latest and latest.state in UNDECIDED else None
+        ),
     )

@@ -9,7 +9,7 @@ from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
-from emberfl_shared.views import JobSummary, JobView, RoundView
+from emberfl_shared.views import ENDED, JobSummary, JobView, RoundView
 
 
 def list_jobs(aggregator: Aggregator) -> list[JobSummary]:
@@ -37,12 +37,17 @@ def show_job(aggregator: Aggregator, name: str, after: int = 0) -> JobView:
         )
         closed = session.exec(trained.where(RoundRow.number > after).order_by(col(RoundRow.number)))
         rounds = [_round_view(row, by_round[row.number], now) for row in closed]
-        newest = session.exec(trained.order_by(col(RoundRow.number).desc()).limit(2))
+        newest = session.exec(trained.order_by(col(RoundRow.number).desc()).limit(2)).all()
+        # While a job runs, its newest model has not been scored yet.
+        scored = next(
+            (row for row in newest[: 1 if job.state in ENDED else 2] if row.metrics), None
+        )
         is_open = latest.closed_at is None
         return JobView(
             **dict(_summary(session, job)),
             spec=queries.spec_of(job),
-            metrics=next((row.metrics for row in newest.all() if row.metrics), {}),
+            metrics=scored.metrics if scored else {},
+            metrics_round=scored.number if scored else None,
             rounds=rounds,
             current=_round_view(latest, by_round[latest.number], now) if is_open else None,
         )

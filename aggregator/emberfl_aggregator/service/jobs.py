@@ -1,11 +1,10 @@
 """The operator's actions on jobs."""
 
 import logging
-from fnmatch import fnmatchcase
 
 from sqlmodel import Session
 
-from emberfl_aggregator.decisions import rounds
+from emberfl_aggregator.decisions import first_model, rounds
 from emberfl_aggregator.service import queries, round_driver, weights
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
@@ -34,6 +33,7 @@ def submit(aggregator: Aggregator, spec: JobSpec) -> bool:
             name=spec.name,
             task=spec.task,
             spec=spec.model_dump(mode="json"),
+            submitted_spec=spec.model_dump(mode="json"),
             submitted_at=change.now,
             roster=_roster(change.session, spec),
             initial=initial,
@@ -85,6 +85,7 @@ def update(aggregator: Aggregator, name: str, wanted: JobChange) -> None:
         if job.roster is not None:
             _require_enough(spec, len(job.roster))
         job.spec = spec.model_dump(mode="json")
+        round_driver.relax(change, row)
 
 
 def _unended(change: Change, name: str) -> JobRow:
@@ -103,7 +104,7 @@ def _already_submitted(session: Session, spec: JobSpec) -> bool:
     job = session.get(JobRow, spec.name)
     if job is None:
         return False
-    if job.state in ("cancelled", "failed") or queries.spec_of(job) != spec:
+    if job.state in ("cancelled", "failed") or JobSpec(**job.submitted_spec) != spec:
         raise ConflictError(f"a {job.state} job is already named {spec.name!r}; choose a new name")
     return True
 
@@ -132,13 +133,4 @@ def _require_enough(spec: JobSpec, roster_size: int) -> None:
 
 def _initial_tensors(aggregator: Aggregator, spec: JobSpec) -> Tensors:
     tensors = weights.named(aggregator, spec.initial_weights) if spec.initial_weights else {}
-    dropped = set()
-    for pattern in spec.reinitialize:
-        matches = [name for name in tensors if fnmatchcase(name, pattern)]
-        if not matches:
-            raise EmberError(
-                f"reinitialize: {pattern!r} matches no tensor of initial_weights"
-                + suggest(pattern, tensors)
-            )
-        dropped.update(matches)
-    return {name: tensor for name, tensor in tensors.items() if name not in dropped}
+    return first_model.without(tensors, spec.reinitialize)

@@ -1,35 +1,56 @@
 """Records what devices measure, and asks the planner with it."""
 
-from emberfl_aggregator.decisions.planning import Costs, History, Position, learn, plan
-from emberfl_aggregator.service import queries
+from emberfl_aggregator.decisions.planning import Costs, Position, plan
+from emberfl_aggregator.service import learning, queries
 from emberfl_aggregator.service.context import Change
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow
 from emberfl_shared.protocol import Plan, Progress, Telemetry
 
-UNMEASURED_RATIO = 0.6  # r of the lossless codec on a typical model
+# A save is written while training goes on. Its energy and wear are priced as on an SD card.
+WRITE_BYTES_PER_SECOND = 20e6
+WRITE_LATENCY = 0.01
 
 
-def record_telemetry(device: DeviceRow, telemetry: Telemetry) -> None:
+def record_telemetry(
+    change: Change, device: DeviceRow, telemetry: Telemetry, *, restarted: bool = False
+) -> None:
+    learning.hear(change, device, telemetry, restarted=restarted)
     device.battery_percent, device.on_mains = telemetry.battery_percent, telemetry.on_mains
     device.bandwidth = telemetry.bandwidth or device.bandwidth
     device.power_cuts, device.crashes = telemetry.power_cuts, telemetry.crashes
     device.working_seconds = telemetry.working_seconds
+    device.spool_in_memory = telemetry.spool_in_memory
 
 
 def record_progress(change: Change, assignment: AssignmentRow, progress: Progress) -> None:
     assignment.step, assignment.saved_step = progress.step, progress.saved_step
     participant = queries.participant_in(change.session, assignment.job, assignment.device)
     participant.step_seconds = progress.step_seconds or participant.step_seconds
+    participant.save_seconds = progress.save_seconds or participant.save_seconds
     participant.checkpoint_bytes = progress.checkpoint_bytes or participant.checkpoint_bytes
 
 
 def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan:
     job = change.session.get_one(JobRow, assignment.job)
     participant = queries.participant_in(change.session, job.name, device.name)
-    spec = queries.spec_of(job)
-    size = participant.checkpoint_bytes or UNMEASURED_RATIO * job.changing_bytes
-    costs = Costs(participant.step_seconds, 0.0, size, size, device.bandwidth)
-    position = Position(assignment.step, assignment.saved_step, 0, spec.deadline)
-    made = plan(spec, costs, learn(History(), History()), position)
+    estimate = planning.TYPICAL_RATIO[job.spec["compression"]] * job.changing_bytes
+    size = participant.checkpoint_bytes or estimate
+    costs = Costs(
+        step_seconds=participant.step_seconds,
+        save_seconds=participant.save_seconds or 0.0,
+        write_seconds=WRITE_LATENCY + size / WRITE_BYTES_PER_SECOND,
+        checkpoint_bytes=size,
+        update_bytes=min(size, estimate),  # A checkpoint holds the optimizer too.
+        bandwidth=device.bandwidth,
+        battery_percent=device.battery_percent,
+        on_mains=device.on_mains,
+    )
+    position = Position(
+        step=assignment.step,
+        saved_step=assignment.saved_step,
+        uploaded_step=assignment.checkpoint_step,
+        seconds_left=max(queries.round_of(change.session, assignment).deadline_at - change.now, 0),
+    )
+    made = plan(queries.spec_of(job), costs, learning.risk_of(change, device), position)
     assignment.plan = made.model_dump()
     return made

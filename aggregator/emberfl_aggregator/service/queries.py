@@ -97,6 +97,12 @@ def devices_offering(session: Session, task: str) -> Sequence[str]:
     return session.exec(query.order_by(DeviceRow.name)).all()
 
 
+def fleet_of(session: Session, job: JobRow) -> list[str]:
+    """The devices that a job may use."""
+    offering = devices_offering(session, job.task)
+    return list(offering) if job.roster is None else sorted(set(job.roster).intersection(offering))
+
+
 def tasks_offered(session: Session) -> Sequence[str]:
     query = select(func.distinct(OfferRow.task)).join(DeviceRow).where(IS_USABLE)
     return sorted(session.exec(query))

@@ -30,7 +30,8 @@ def choose(change: Change, job: JobRow, row: RoundRow, need: rounds.Recruit) -> 
     )
     if job.roster is not None:
         # Whether a device is online or busy is a matter of timing, so it is not asked.
-        cohort = set(selection.draw(job.roster, row.cohort, spec.seed, row.number)) - need.exclude
+        roster = queries.fleet_of(change.session, job)
+        cohort = set(selection.draw(roster, row.cohort, spec.seed, row.number)) - need.exclude
         return sorted(cohort.intersection(change.session.exec(candidates)))
     busy = select(AssignmentRow.device).join(JobRow).where(queries.IS_UNDECIDED)
     available = candidates.where(
@@ -58,6 +59,7 @@ def assign(
             device=name,
             attempt=earlier[name].attempt + 1 if name in earlier else 1,
             assigned_at=change.now,
+            moved_at=change.now,
         )
         device = change.session.get_one(DeviceRow, name)
         device.latest_assignment = assignment.id

@@ -24,8 +24,7 @@ def open_next(change: Change, job: JobRow, number: int, base_model: str | None) 
         job.state = "finished"
         log.info("job %s finished", job.name)
         return
-    fleet_size = len(queries.devices_offering(change.session, spec.task))
-    rules = schedule.rules_for(spec, kind, fleet_size)
+    rules = schedule.rules_for(spec, kind, len(queries.fleet_of(change.session, job)))
     row = RoundRow(
         job=job.name,
         number=number,
@@ -70,13 +69,40 @@ def drive(change: Change, row: RoundRow, event: rounds.Event, *, forgive: bool =
 def sweep(change: Change, *, forgive: bool = False) -> None:
     """Give every open round a tick, the one that has waited longest first."""
     for row in _running_rounds(change):
-        silent = change.session.exec(
-            select(AssignmentRow.device)
-            .join(DeviceRow)
+        working = (
+            select(AssignmentRow)
             .where(AssignmentRow.job == row.job, AssignmentRow.round == row.number)
-            .where(AssignmentRow.state == "working", DeviceRow.expected_by < change.now)
-        ).all()
+            .where(AssignmentRow.state == "working")
+        )
+        unheard = working.join(DeviceRow).where(DeviceRow.expected_by < change.now)
+        silent = [assignment.device for assignment in change.session.exec(unheard)]
+        if row.overtime:
+            silent += [a.device for a in change.session.exec(working).all() if stuck(change, a)]
         drive(change, row, rounds.Tick(silent), forgive=forgive)
+
+
+def stuck(change: Change, assignment: AssignmentRow) -> bool:
+    """A hung trainer must not hold up for ever a round that needs someone in its place."""
+    row = queries.round_of(change.session, assignment)
+    known = queries.participant_in(change.session, assignment.job, assignment.device)
+    still = change.now - assignment.moved_at
+    return row.overtime and schedule.is_stuck(still, row.deadline, known.step_seconds)
+
+
+def relax(change: Change, row: RoundRow) -> None:
+    """If the operator has lowered the quorum or shrunk the fleet, an open round need not wait."""
+    job = change.session.get_one(JobRow, row.job)
+    fleet_size = len(queries.fleet_of(change.session, job))
+    row.quorum = min(
+        row.quorum, schedule.rules_for(queries.spec_of(job), row.kind, fleet_size).quorum
+    )
+    drive(change, row, rounds.Tick())
+
+
+def fail_job(change: Change, row: RoundRow, why: str) -> None:
+    job = change.session.get_one(JobRow, row.job)
+    job.state, job.reason = "failed", why
+    drop(change, row, why)
 
 
 def drop(change: Change, row: RoundRow, why: str) -> None:

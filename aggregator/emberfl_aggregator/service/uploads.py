@@ -95,6 +95,7 @@ def append(aggregator: Aggregator, upload: Upload, offset: int, content: bytes) 
             require_offset(row.offset, offset)
             row.offset += len(content)
             assignment.bytes_up += len(content)
+            assignment.moved_at = change.now
             change.session.add(
                 SegmentRow(
                     assignment=upload.assignment,

@@ -10,10 +10,11 @@ from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.tensors import Tensors, from_safetensors
 
 INBOX = "inbox"
+INBOX_SECONDS = 3600.0
 
 
 def receive(aggregator: Aggregator, sha256: str, content: bytes) -> None:
-    """Hold a safetensors file for a job that is about to be submitted."""
+    """Hold a safetensors file for an hour, for a job that is about to be submitted."""
     if hashlib.sha256(content).hexdigest() != sha256:
         raise EmberError("the weights do not match their SHA-256")
     try:

@@ -28,6 +28,9 @@ class BlobStore:
         except FileNotFoundError:
             return None
 
+    def written_at(self, key: str) -> float:
+        return (self._folder / key).stat().st_mtime
+
     def children(self, prefix: str) -> list[str]:
         """The names one level below `prefix`."""
         names = (path.name for path in (self._folder / prefix).glob("*"))

@@ -45,6 +45,11 @@ class ModelStore:
                     self._blobs.put(key, codec.encode(self.load(job, sha256), earlier))
         return key
 
+    def drop_packed(self, job: str) -> None:
+        for name in self._blobs.children(f"jobs/{job}/models"):
+            if "." in name:
+                self._blobs.delete(_key(job, name))
+
     def keep_only(self, job: str, models: Collection[str], downloadable: Collection[str]) -> None:
         for name in self._blobs.children(f"jobs/{job}/models"):
             sha256, packed, _ = name.partition(".")

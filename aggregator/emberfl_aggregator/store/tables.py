@@ -3,7 +3,7 @@
 A change here needs a migration in `migrations/versions`; a test compares the two.
 """
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from sqlalchemy import JSON, BigInteger, Index, String, UniqueConstraint
 from sqlmodel import Field, SQLModel
@@ -52,8 +52,22 @@ class DeviceRow(SQLModel, table=True):
     power_cuts: int = _large()
     crashes: int = _large()
     working_seconds: float = 0
+    spool_in_memory: bool = False
+    history: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # what the planner learned
+    counted: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # its counters, up to there
     error: str | None = None
     latest_assignment: str | None = None
+    working_on: str | None = None  # the assignment that it last reported on
+
+
+class FleetRow(SQLModel, table=True):
+    """What the planner has learned of all devices together."""
+
+    __tablename__ = "fleet"
+    ONLY: ClassVar[int] = 1
+
+    id: int = Field(default=ONLY, primary_key=True)
+    history: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
 
 
 class OfferRow(SQLModel, table=True):
@@ -71,6 +85,7 @@ class JobRow(SQLModel, table=True):
     name: str = Field(primary_key=True)
     task: str
     spec: dict[str, Any] = Field(sa_type=JSON)
+    submitted_spec: dict[str, Any] = Field(sa_type=JSON)  # before any `job update`
     state: JobState = Field(default="running", sa_type=String)
     reason: str | None = None  # why it failed
     submitted_at: float
@@ -93,6 +108,7 @@ class ParticipantRow(SQLModel, table=True):
     job: str = Field(primary_key=True, foreign_key="jobs.name")
     device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
     step_seconds: float | None = None
+    save_seconds: float | None = None
     checkpoint_bytes: int | None = Field(default=None, sa_type=BigInteger)
     failures_in_a_row: int = 0
     rests_until: float = 0
@@ -106,7 +122,7 @@ class RoundRow(SQLModel, table=True):
     kind: AssignmentKind = Field(sa_type=String)
     state: RoundState = Field(default="open", sa_type=String, index=True)
     reason: str = ""
-    trouble: str | None = None  # why it cannot be averaged just now
+    trouble: str | None = None  # a fault of the aggregator's own store that holds it up
     cohort: int
     quorum: int
     deadline: float
@@ -136,6 +152,7 @@ class AssignmentRow(SQLModel, table=True):
     state: AssignmentState = Field(default="working", sa_type=String, index=True)
     problem: str | None = None
     assigned_at: float
+    moved_at: float  # when its step or an upload last advanced
     ended_at: float | None = None
     plan: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
     step: int = _large()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 UNMEASURED_BANDWIDTH = 1e6
 
+TYPICAL_RATIO = {"lossless": 0.6, "int8": 0.13}  # r, until a device has measured its own
+
 
 @dataclass(frozen=True, slots=True)
 class Risk:
@@ -37,6 +39,7 @@ class Costs:
     # Without both, a second of sending is taken to use the energy of a second of training.
     joules_per_step: float | None = None
     joules_per_byte: float | None = None
+    write_seconds: float = 0.0  # of a save, behind training: it costs energy and wear, not time
 
     def seconds_to_send(self, size: float) -> float:
         if self.bandwidth == 0:

@@ -33,7 +33,7 @@ class History(NamedTuple):
     recent_seconds: float = 0.0
     recent_faults: float = 0.0
     downtimes: tuple[float, ...] = (0.0,) * DOWNTIME_BINS
-    returns: float = 0.0
+    restarts: float = 0.0
     restart_seconds: float = 0.0
     spools_seen: float = 0.0
     spools_lost: float = 0.0
@@ -63,14 +63,19 @@ class History(NamedTuple):
     def returned(
         self, down_seconds: float, restart_seconds: float, spool_lost: bool | None
     ) -> "History":
-        """`spool_lost` is None if the spool held nothing to lose."""
+        return self.was_down(down_seconds).restarted(restart_seconds, spool_lost)
+
+    def was_down(self, seconds: float) -> "History":
         downtimes = [weight * KEPT_PER_FAULT for weight in self.downtimes]
-        downtimes[_bin(down_seconds)] += 1
+        downtimes[_bin(seconds)] += 1
+        return History(*self[:4], tuple(downtimes), *self[5:])
+
+    def restarted(self, seconds: float, spool_lost: bool | None) -> "History":
+        """`spool_lost` is None if the spool held nothing to lose."""
         return History(
-            *self[:4],
-            tuple(downtimes),
-            self.returns * KEPT_PER_FAULT + 1,
-            self.restart_seconds * KEPT_PER_FAULT + restart_seconds,
+            *self[:5],
+            self.restarts * KEPT_PER_FAULT + 1,
+            self.restart_seconds * KEPT_PER_FAULT + seconds,
             self.spools_seen * KEPT_PER_FAULT + (spool_lost is not None),
             self.spools_lost * KEPT_PER_FAULT + bool(spool_lost),
         )
@@ -78,13 +83,13 @@ class History(NamedTuple):
 
 def learn(own: History, fleet: History) -> Risk:
     fleet_rate = (fleet.faults + 1) / (fleet.seconds + PRIOR_SECONDS)
-    fleet_restart = fleet.restart_seconds / fleet.returns if fleet.returns else 0.0
+    fleet_restart = fleet.restart_seconds / fleet.restarts if fleet.restarts else 0.0
     fleet_loss = (fleet.spools_lost + 1) / (fleet.spools_seen + 1)
     return Risk(
         fault_rate=(own.recent_faults + FLEET_FAULTS)
         / (own.recent_seconds + FLEET_FAULTS / fleet_rate),
         downtimes=_quantiles(own.downtimes, fleet.downtimes),
-        restart_seconds=(own.restart_seconds + fleet_restart) / (own.returns + 1),
+        restart_seconds=(own.restart_seconds + fleet_restart) / (own.restarts + 1),
         spool_loss=(own.spools_lost + FLEET_RETURNS * fleet_loss)
         / (own.spools_seen + FLEET_RETURNS),
     )

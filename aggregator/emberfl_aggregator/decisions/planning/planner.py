@@ -23,7 +23,9 @@ def plan(spec: JobSpec, costs: Costs, risk: Risk, position: Position) -> Plan:
     elif isinstance(spec.checkpoint, int):
         interval, reason = spec.checkpoint, "the job fixes the interval"
     elif not step:
-        interval, reason = 1, "its speed is not measured yet, so it saves early"
+        doubling = [2**i for i in range(spec.steps.bit_length() + 1)]
+        reason = "its speed is not measured yet, so it saves early"
+        return Plan(interval=1, saves=doubling, reason=reason)
     elif spec.checkpoint == "paper":
         interval, reason = _paper(spec, costs, risk, step)
     else:

@@ -36,7 +36,8 @@ def uploads_every_save(risk: Risk) -> bool:
 
 def prices(spec: JobSpec, costs: Costs, risk: Risk, step: float) -> tuple[float, float]:
     """Of a save and of an upload. Where only uploaded saves are of use, the first has both."""
-    save, upload = costs.save_seconds / step, costs.seconds_to_send(costs.checkpoint_bytes) / step
+    save = (costs.save_seconds + costs.write_seconds) / step
+    upload = costs.seconds_to_send(costs.checkpoint_bytes) / step
     if math.isinf(upload):
         upload = 0.0  # None is made.
     elif costs.joules_per_step and costs.joules_per_byte is not None:

@@ -25,6 +25,7 @@ def upgrade() -> None:
         sa.Column("working_seconds", sa.Float(), nullable=False),
         sa.Column("error", sa.String(), nullable=True),
         sa.Column("latest_assignment", sa.String(), nullable=True),
+        sa.Column("working_on", sa.String(), nullable=True),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_devices")),
         sa.UniqueConstraint("credential_sha256", name=op.f("uq_devices_credential_sha256")),
     )
@@ -33,6 +34,7 @@ def upgrade() -> None:
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("task", sa.String(), nullable=False),
         sa.Column("spec", sa.JSON(), nullable=False),
+        sa.Column("submitted_spec", sa.JSON(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
         sa.Column("reason", sa.String(), nullable=True),
         sa.Column("submitted_at", sa.Float(), nullable=False),
@@ -64,6 +66,7 @@ def upgrade() -> None:
         sa.Column("state", sa.String(), nullable=False),
         sa.Column("problem", sa.String(), nullable=True),
         sa.Column("assigned_at", sa.Float(), nullable=False),
+        sa.Column("moved_at", sa.Float(), nullable=False),
         sa.Column("ended_at", sa.Float(), nullable=True),
         sa.Column("plan", sa.JSON(), nullable=False),
         sa.Column("step", sa.BigInteger(), nullable=False),

@@ -1,0 +1,41 @@
+"""What each device did in one round, in seconds from its start."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from emberfl_shared.fields import Message
+
+# `redo` is training on steps that had been done before a cut.
+SpanKind = Literal["download", "train", "redo", "down", "restart", "upload"]
+MarkKind = Literal["checkpoint", "uploaded", "cut", "resume"]
+Outcome = Literal["working", "delivered", "failed"]
+
+
+class Span(Message):
+    kind: SpanKind
+    start: float
+    end: float
+    note: str = ""
+
+
+class Mark(Message):
+    kind: MarkKind
+    at: float
+    note: str = ""
+
+
+class Lane(Message):
+    device: str
+    outcome: Outcome
+    note: str = ""
+    spans: list[Span] = Field(default_factory=list)
+    marks: list[Mark] = Field(default_factory=list)
+
+
+class Timeline(Message):
+    round: int
+    seconds: float
+    deadline: float
+    lanes: list[Lane]
+    more_devices: int = 0  # in the round, but not shown
