@@ -1,6 +1,6 @@
 """Records what devices measure, and asks the planner with it."""
 
-from emberfl_aggregator.decisions.planning import Costs, Position, plan
+from emberfl_aggregator.decisions.planning import TYPICAL_RATIO, Costs, Position, plan
 from emberfl_aggregator.service import learning, queries
 from emberfl_aggregator.service.context import Change
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow
@@ -23,6 +23,8 @@ def record_telemetry(
 
 
 def record_progress(change: Change, assignment: AssignmentRow, progress: Progress) -> None:
+    if progress.step != assignment.step:
+        assignment.moved_at = change.now
     assignment.step, assignment.saved_step = progress.step, progress.saved_step
     participant = queries.participant_in(change.session, assignment.job, assignment.device)
     participant.step_seconds = progress.step_seconds or participant.step_seconds
@@ -33,7 +35,7 @@ def record_progress(change: Change, assignment: AssignmentRow, progress: Progres
 def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan:
     job = change.session.get_one(JobRow, assignment.job)
     participant = queries.participant_in(change.session, job.name, device.name)
-    estimate = planning.TYPICAL_RATIO[job.spec["compression"]] * job.changing_bytes
+    estimate = TYPICAL_RATIO[job.spec["compression"]] * job.changing_bytes
     size = participant.checkpoint_bytes or estimate
     costs = Costs(
         step_seconds=participant.step_seconds,

@@ -1,0 +1,1 @@
+"""Virtual fleets in virtual time, driving the real round logic, planner and step loop."""

@@ -1,0 +1,1 @@
+"""Real training for a simulated fleet. Only `worker` imports torch."""

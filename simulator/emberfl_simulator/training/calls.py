@@ -1,0 +1,32 @@
+"""What is sent to a training process, and comes back. Importing this brings no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from emberfl_shared.fields import Message
+from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.tensors import Tensors
+from emberfl_simulator.scenario import Training
+
+
+class Setup(Message):
+    job: JobSpec
+    training: Training
+    fleet_size: int
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+
+@dataclass(frozen=True)
+class Trained:
+    tensors: Tensors
+    samples: int
+    loss: float
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Run a function of `worker`, which only the process that does the training imports."""
+    from emberfl_simulator.training import worker
+
+    return getattr(worker, function)(*arguments)
