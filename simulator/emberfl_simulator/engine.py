@@ -105,14 +105,15 @@ class Engine:
             return
         self._end_stretch(attempt)
         if attempt.delivers:
-            return self._feed(rounds.Delivered(device.name))
+            self._feed(rounds.Delivered(device.name))
+            return
         spool_lost = attempt.suffer_cut(self.now)
         self._learn(device, planning.History.faulted)
         if device.booted_at > self.now + SILENCE_SECONDS:
             self._tick_at(self.now + SILENCE_SECONDS, device.name)
         down_seconds = device.booted_at - device.restart_seconds - self.now
         returns = partial(self._returns, attempt, down_seconds, spool_lost)
-        return self._at(device.booted_at, _DEVICE, returns)
+        self._at(device.booted_at, _DEVICE, returns)
 
     def _returns(self, attempt: Attempt, down_seconds: float, spool_lost: bool | None) -> None:
         device, in_time = attempt.device, attempt.number == self._number

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -109,10 +110,8 @@ def _override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise EmberError(f"--set takes KEY=VALUE, such as job.deadline=2h, not {text!r}")
-    try:
+    with suppress(tomli.TOMLDecodeError):  # Or else it is a string, whose quotes a shell has eaten.
         value = tomli.loads(f"value = {value}")["value"]
-    except tomli.TOMLDecodeError:  # A shell has eaten its quotes.
-        pass
     if key.endswith(("data", "trace", "initial_weights")):  # Typed paths start from here.
         return key, str(Path(str(value)).expanduser().absolute())
     return key, value
