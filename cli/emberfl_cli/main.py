@@ -5,12 +5,16 @@ import click
 from emberfl_cli.commands.demo import demo
 from emberfl_cli.commands.fleet import device, fleet, token
 from emberfl_cli.commands.job import job
+from emberfl_cli.commands.plan import plan
 from emberfl_cli.commands.serve import serve
+from emberfl_cli.commands.simulate import simulate
 from emberfl_shared.commands import SETTINGS, Program
 
 
 @click.group(
-    cls=Program, context_settings=SETTINGS, commands=[demo, device, fleet, job, serve, token]
+    cls=Program,
+    context_settings=SETTINGS,
+    commands=[demo, device, fleet, job, plan, serve, simulate, token],
 )
 @click.version_option(package_name="emberfl")
 def main() -> None:

@@ -9,12 +9,14 @@ from rich.text import Text
 
 from emberfl_shared.commands import printable
 from emberfl_shared.durations import spoken
+from emberfl_shared.plan_views import Forecast, PlanView
 from emberfl_shared.views import DeviceView, JobSummary, JobView, RoundView
 
 out = Console(highlight=False, markup=False, emoji=False)
 err = Console(highlight=False, markup=False, emoji=False, stderr=True)
 
 SHOWN_ROUNDS = 30
+FOREVER = 1e10
 _STATE_STYLES = {
     "training": "green",
     "running": "green",
@@ -31,7 +33,7 @@ Cell = str | Text | None
 def fleet(devices: list[DeviceView]) -> None:
     if not devices:
         return say("No devices yet. Run `emberfl token create`, then `emberfl-agent join` on one.")
-    headings = ("NAME", "STATE", "BATTERY", "LINK", "FAULTS", "JOB", "INTERVAL", "WHY")
+    headings = ("NAME", "STATE", "BATTERY", "LINK", "FAULTS", "JOB", "INTERVAL", "MISS", "WHY")
     return _table(headings, map(_device_row, devices))
 
 
@@ -61,6 +63,20 @@ def job_status(view: JobView) -> None:
     out.print(printable(f"{view.name}: {view.reason}{scores}"), soft_wrap=True)
 
 
+def plan(view: PlanView) -> None:
+    if view.saves:
+        out.print(f"Save at steps {', '.join(map(str, view.saves[:12]))}", end="")
+        out.print(", ..." * (len(view.saves) > 12) + " and plan again after a fault.")
+    else:
+        out.print(
+            f"Save every {view.interval} steps." if view.expected_checkpoints else "Do not save."
+        )
+    out.print(f"Why: {view.reason}.\n", soft_wrap=True)
+    rows = [_forecast_row("this plan", view)]
+    rows += [_forecast_row(f"every {other.interval}", other) for other in view.comparison]
+    _table(("INTERVAL", "MISSED", "CHECKPOINTS", "MEAN TIME"), rows)
+
+
 def progress(views: Iterable[JobView | Exception]) -> None:
     """A line for each closed round, and one more whenever a wait has gone on unchanged."""
     last, repeats = "", 0
@@ -86,6 +102,19 @@ def round_line(round_: RoundView, planned: int) -> str:
     )
 
 
+def figures(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Many narrow columns. A terminal that lacks room wraps their words, and drops nothing."""
+    table = Table(box=None, pad_edge=False, collapse_padding=True, padding=(0, 2))
+    rows = [list(map(printable, row)) for row in (headings, *rows)]
+    for column in zip(*rows, strict=True):
+        words = (word for cell in column for word in cell.split())
+        widest = max(map(len, words), default=0)
+        table.add_column(Text(column[0]), justify="right", overflow="fold", min_width=widest)
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))
+    (out if out.is_terminal else Console(width=10_000)).print(table, crop=False)
+
+
 def say(text: str, style: str = "") -> None:
     err.print(printable(text), style=style, soft_wrap=True)
 
@@ -101,6 +130,7 @@ def _device_row(device: DeviceView) -> Sequence[Cell]:
         str(device.faults),
         device.job,
         interval,
+        None if device.miss_probability is None else f"{device.miss_probability:.0%}",
         Text(printable(device.error), "red") if device.error else device.interval_reason,
     )
 
@@ -114,6 +144,16 @@ def _round_row(round_: RoundView) -> Sequence[Cell]:
         humanize.naturalsize(round_.bytes_down),
         None if round_.loss is None else f"{round_.loss:.4g}",
         _metrics(round_.metrics),
+    )
+
+
+def _forecast_row(name: str, forecast: Forecast) -> Sequence[Cell]:
+    seconds = forecast.expected_seconds
+    return (
+        name,
+        f"{forecast.miss_probability:.1%}",
+        f"{forecast.expected_checkpoints:,.1f}",
+        spoken(seconds) if seconds is not None and seconds < FOREVER else "for ever",
     )
 
 

@@ -5,10 +5,12 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 
 import psutil
+
+from emberfl_shared.errors import EmberError
 
 
 def local_cores() -> int:
@@ -24,6 +26,10 @@ def local_pool(workers: int) -> Iterator[Executor]:
     pool = ProcessPoolExecutor(workers, context, _follow, (lifeline,))
     try:
         yield pool
+    except BrokenExecutor:
+        raise EmberError(
+            "a worker process died: its task crashed, or memory ran out (try fewer --workers)"
+        ) from None
     finally:
         held.close()
         pool.shutdown(cancel_futures=True)
@@ -36,5 +42,6 @@ def _follow(lifeline: "multiprocessing.connection.Connection") -> None:
         lifeline.poll(None)
         os._exit(0)
 
+    os.dup2(2, 1)  # What a task prints must not end up among the results.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=wait, daemon=True).start()

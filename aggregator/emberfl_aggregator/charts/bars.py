@@ -9,8 +9,8 @@ _TOP, _ROW, _THICKNESS = 26, 34, 10
 
 
 def bar_chart(amounts: Mapping[str, float], *, label: str) -> str:
-    """`amounts` are finite and not negative."""
-    longest = max(amounts.values(), default=0) or 1
+    """`amounts` are finite. One below zero has its figure, and no bar."""
+    longest = max([0, *amounts.values()]) or 1
     parts = [svg.text(label, 0, 14, ink="chart-text")]
     for number, (name, amount) in enumerate(amounts.items()):
         y = _TOP + number * _ROW
@@ -23,7 +23,7 @@ def bar_chart(amounts: Mapping[str, float], *, label: str) -> str:
                 rx=2,
                 fill=svg.colour(ink),
             )
-            for share, ink in ((1, "chart-grid"), (amount / longest, "chart-1"))
+            for share, ink in ((1, "chart-grid"), (max(amount, 0) / longest, "chart-1"))
         ]
         words = svg.text(svg.shortened(name, 42), 0, y + 12)
         figure = svg.text(compact(amount, 4), "100%", y + 12, "end", "chart-text")

@@ -1,4 +1,4 @@
-"""One round, a lane for each device: what it did, what it lost, and whether it made the deadline."""
+"""One round, a lane for each device: what it did, what it lost, and how it ended."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
