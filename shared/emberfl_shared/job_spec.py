@@ -23,6 +23,9 @@ MAX_PARAMS_BYTES = 256 << 10
 
 Positive = Annotated[int, Field(ge=1, le=10**6)]
 Deadline = Annotated[Duration, Field(gt=0)]
+Margin = Annotated[float, Field(gt=0, le=1)]
+MissCost = Annotated[float, Field(ge=0, le=1e6)]  # in rounds' worth of work
+DEFAULT_MARGIN, DEFAULT_MISS_COST = 0.94, 1.35
 
 
 def _one_message(value: object, handler: ValidatorFunctionWrapHandler) -> object:
@@ -52,9 +55,9 @@ class JobSpec(Settings):
     reproducible: bool = False
     compression: Compression = "lossless"
     checkpoint: CheckpointRule = "adaptive"
-    miss_cost: Annotated[float, Field(ge=0, le=1e6)] = 1.15  # in rounds' worth of work
+    miss_cost: MissCost = DEFAULT_MISS_COST
     checkpoint_cost: Deadline | None = None  # in training time; None is what it measures
-    margin: Annotated[float, Field(gt=0, le=1)] = 0.94
+    margin: Margin = DEFAULT_MARGIN
     weighting: Literal["samples", "equal"] = "samples"
     evaluation_samples: Annotated[int, Field(ge=0, le=10**9)] = 200
     final_evaluation: bool = True

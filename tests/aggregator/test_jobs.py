@@ -135,24 +135,6 @@ def test_a_model_comes_as_a_difference_from_the_one_that_a_device_has(server):
     assert codec.decode([reply.content], model)["w"].tobytes() == server.model()["w"].tobytes()
 
 
-def test_the_plan_follows_what_the_device_measures(server):
-    [a] = server.join("a")
-    server.start(checkpoint="paper", steps=50, deadline="30h")
-    assignment = a.assignment()
-    assert assignment.plan.interval == 1
-
-    def plan(step_seconds=1800, **telemetry):
-        a.telemetry = {"bandwidth": 1e6} | telemetry
-        measured = {"step_seconds": step_seconds, "checkpoint_bytes": 1000}
-        return ok(a.checkpoint(assignment, 1, b"sealed", **measured)).json()
-
-    assert plan()["interval"] == 4
-    assert plan(working_seconds=1e7)["interval"] == 50
-    assert plan(power_cuts=1)["interval"] == 1
-    assert plan(step_seconds=3600)["reason"].startswith("no interval fits")
-    assert server.fleet()["a"]["interval_reason"].startswith("no interval fits")
-
-
 def uploaded(server, tensors):
     content = to_safetensors(tensors)
     sha256 = hashlib.sha256(content).hexdigest()

@@ -18,6 +18,7 @@ from emberfl_shared.protocol import (
     Failure,
     Orders,
     Plan,
+    ProgressNote,
     Result,
 )
 
@@ -54,6 +55,11 @@ def put_checkpoint(
     aggregator: Service, device: Device, assignment: Name, note: CheckpointNote
 ) -> Plan:
     return deliveries.accept_checkpoint(aggregator, device, assignment, note)
+
+
+@router.put("/device/assignments/{assignment}/progress")
+def put_progress(aggregator: Service, device: Device, assignment: Name, note: ProgressNote) -> Plan:
+    return deliveries.accept_progress(aggregator, device, assignment, note)
 
 
 @router.put("/device/assignments/{assignment}/result", status_code=204)

@@ -6,9 +6,11 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from emberfl_aggregator.api.callers import Service, require_operator
+from emberfl_aggregator.decisions.planning.advice import advise
 from emberfl_aggregator.service import credentials, fleet, job_views, jobs, weights
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.job_spec import JobChange, JobSpec
+from emberfl_shared.plan_views import PlanRequest, PlanView
 from emberfl_shared.tensors import to_safetensors
 from emberfl_shared.views import DeviceView, JobSummary, JobView, TokenRequest, TokenView
 
@@ -40,6 +42,12 @@ def quarantine_device(aggregator: Service, name: Name) -> None:
 @router.post("/devices/{name}/release", status_code=204)
 def release_device(aggregator: Service, name: Name) -> None:
     fleet.set_quarantine(aggregator, name, quarantined=False)
+
+
+@router.post("/plan")
+def plan(request: PlanRequest) -> PlanView:
+    """What `emberfl plan` prints. It changes nothing."""
+    return advise(request)
 
 
 @router.put("/weights/{sha256}", status_code=204)

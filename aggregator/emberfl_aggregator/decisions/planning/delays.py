@@ -35,12 +35,16 @@ class Model(NamedTuple):
     fixed_interval: int | None  # None lets the planner choose
 
 
-def passing(
-    model: Model, intervals: Floats, repeats: Floats, upload_gaps: Floats
-) -> tuple[Floats, Spectrum]:
-    """The steps wasted and the delay in passing each interval `repeats` times, saves apart.
+class Passing(NamedTuple):
+    wasted: Floats  # steps, on average
+    delay: Spectrum
+    setback: Spectrum  # the delay from the first fault alone; it sums to the chance of one
 
-    The first axis of both is `upload_gaps`, the steps between uploads.
+
+def passing(model: Model, intervals: Floats, repeats: Floats, upload_gaps: Floats) -> Passing:
+    """What it takes to pass each interval `repeats` times, saves apart.
+
+    The first axis of the result is `upload_gaps`, the steps between uploads.
     """
     p = -np.expm1(-model.hazard)
     exponent = np.minimum(model.hazard * intervals, _LARGEST_EXPONENT)
@@ -52,10 +56,11 @@ def passing(
 
     spool = 1 - model.spool_loss + model.spool_loss * _uniform(model, model.upload_time, unsent)
     outage = exactly(model, np.array(model.outages)).mean(axis=0)
-    retry = 1 - _unsaved_work(model, intervals) * outage * spool
+    setback = _unsaved_work(model, intervals) * outage * spool
     if np.all(repeats == 1):
-        return wasted, np.exp(-exponent)[:, None] / retry
-    return wasted, np.exp(-repeats[:, None] * (exponent[:, None] + np.log(retry)))
+        return Passing(wasted, np.exp(-exponent)[:, None] / (1 - setback), setback)
+    delay = np.exp(-repeats[:, None] * (exponent[:, None] + np.log(1 - setback)))
+    return Passing(wasted, delay, setback)
 
 
 def exactly(model: Model, delays: Floats) -> Spectrum:
@@ -65,6 +70,11 @@ def exactly(model: Model, delays: Floats) -> Spectrum:
 def chances(delay: Spectrum) -> Floats:
     """The probability of each number of cells; what is missing from 1 lies past the last."""
     return np.maximum(np.fft.irfft(delay)[..., :CELLS] / _DAMPING, 0)
+
+
+def after(delay: Spectrum, values: Floats) -> Floats:
+    """The mean of `values` (0 where slack has run out) once the delay is over, by cell."""
+    return np.fft.irfft(delay * _transform(values))[..., :CELLS] / _DAMPING
 
 
 def _unsaved_work(model: Model, intervals: Floats) -> Spectrum:

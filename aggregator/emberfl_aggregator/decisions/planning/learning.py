@@ -4,12 +4,13 @@ import math
 from bisect import bisect_left
 from functools import lru_cache
 from itertools import accumulate
+from operator import sub
 from typing import Any, NamedTuple
 
 from emberfl_aggregator.decisions.planning.inputs import Risk
 
 # A new fleet is taken to have had one fault in this much work, the rate of Kim & Lee's Table 2,
-# and one return, after a minute and without its spool.
+# and to have lost a spool to it. Until one returns, devices are taken to be off for a minute.
 PRIOR_SECONDS = 12 * 3600.0
 PRIOR_DOWNTIME = 60.0
 
@@ -23,6 +24,11 @@ RECENT_KEPT_PER_FAULT = 1 - 1 / 16
 
 DOWNTIME_BINS = 20  # Bin i holds downtimes of about 2^i seconds; the last, days and longer.
 QUANTILES = 24
+KEPT_PER_RETURN = 1 - 1 / 2000
+# The downtimes that plans use follow the counts only once these have drifted so far, and a device
+# needs so many returns for a law of its own. Until then similar devices share the planner's tables.
+DRIFT = 0.03
+OWN_RETURNS = 50
 
 
 class History(NamedTuple):
@@ -33,6 +39,7 @@ class History(NamedTuple):
     recent_seconds: float = 0.0
     recent_faults: float = 0.0
     downtimes: tuple[float, ...] = (0.0,) * DOWNTIME_BINS
+    settled_downtimes: tuple[float, ...] = ()  # the share up to and including each bin
     restarts: float = 0.0
     restart_seconds: float = 0.0
     spools_seen: float = 0.0
@@ -40,8 +47,8 @@ class History(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "History":
-        history = cls(**stored)
-        return history._replace(downtimes=tuple(history.downtimes))
+        fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in stored.items()}
+        return cls(**fields)
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict()
@@ -66,14 +73,18 @@ class History(NamedTuple):
         return self.was_down(down_seconds).restarted(restart_seconds, spool_lost)
 
     def was_down(self, seconds: float) -> "History":
-        downtimes = [weight * KEPT_PER_FAULT for weight in self.downtimes]
+        downtimes = [weight * KEPT_PER_RETURN for weight in self.downtimes]
         downtimes[_bin(seconds)] += 1
-        return History(*self[:4], tuple(downtimes), *self[5:])
+        total, settled = sum(downtimes), self.settled_downtimes
+        shares = [below / total for below in accumulate(downtimes)]
+        if not settled or max(map(abs, map(sub, shares, settled))) > DRIFT:
+            settled = tuple(shares)
+        return History(*self[:4], tuple(downtimes), settled, *self[6:])
 
     def restarted(self, seconds: float, spool_lost: bool | None) -> "History":
         """`spool_lost` is None if the spool held nothing to lose."""
         return History(
-            *self[:5],
+            *self[:6],
             self.restarts * KEPT_PER_FAULT + 1,
             self.restart_seconds * KEPT_PER_FAULT + seconds,
             self.spools_seen * KEPT_PER_FAULT + (spool_lost is not None),
@@ -88,7 +99,7 @@ def learn(own: History, fleet: History) -> Risk:
     return Risk(
         fault_rate=(own.recent_faults + FLEET_FAULTS)
         / (own.recent_seconds + FLEET_FAULTS / fleet_rate),
-        downtimes=_quantiles(own.downtimes, fleet.downtimes),
+        downtimes=_downtimes(own, fleet),
         restart_seconds=(own.restart_seconds + fleet_restart) / (own.restarts + 1),
         spool_loss=(own.spools_lost + FLEET_RETURNS * fleet_loss)
         / (own.spools_seen + FLEET_RETURNS),
@@ -99,11 +110,18 @@ def _bin(seconds: float) -> int:
     return round(min(math.log2(max(seconds, 1)), DOWNTIME_BINS - 1))
 
 
-@lru_cache(maxsize=64)
-def _quantiles(own: tuple[float, ...], fleet: tuple[float, ...]) -> tuple[float, ...]:
-    share = FLEET_RETURNS / (sum(fleet) + 1)
-    weights = [mine + share * everyones for mine, everyones in zip(own, fleet, strict=True)]
-    weights[_bin(PRIOR_DOWNTIME)] += share
-    totals = list(accumulate(weights))
-    each = totals[-1] / QUANTILES
-    return tuple([2.0 ** bisect_left(totals, (i + 0.5) * each) for i in range(QUANTILES)])
+def _downtimes(own: History, fleet: History) -> tuple[float, ...]:
+    """The fleet's law, stretched by as many doublings as the device's own returns bear out."""
+    if not fleet.settled_downtimes:
+        return (PRIOR_DOWNTIME,)
+    returns = sum(own.downtimes)
+    if returns >= OWN_RETURNS:
+        return _quantiles(own.settled_downtimes, 0)
+    longer = sum(fleet.settled_downtimes) - sum(own.settled_downtimes)  # in mean doublings
+    return _quantiles(fleet.settled_downtimes, int(longer * returns / (returns + FLEET_RETURNS)))
+
+
+@lru_cache(maxsize=1024)
+def _quantiles(shares: tuple[float, ...], doublings: int) -> tuple[float, ...]:
+    bins = (bisect_left(shares, (i + 0.5) / QUANTILES) for i in range(QUANTILES))
+    return tuple(2.0 ** (index + doublings) for index in bins)

@@ -14,8 +14,13 @@ _ROUNDING = 1e-9  # Finishing exactly at the deadline counts.
 _NOTICEABLE = 0.85  # An interval under this share of the steady one is the deadline's doing.
 
 
-def plan(spec: JobSpec, costs: Costs, risk: Risk, position: Position) -> Plan:
-    """The miss probability is None only until a step has been timed."""
+def plan(
+    spec: JobSpec, costs: Costs, risk: Risk, position: Position, *, precise: bool = False
+) -> Plan:
+    """The miss probability is None only until a step has been timed.
+
+    `precise` does without the rounding that lets similar devices share a table.
+    """
     step = costs.step_seconds
     interval: int | None
     if spec.checkpoint == "never":
@@ -29,11 +34,11 @@ def plan(spec: JobSpec, costs: Costs, risk: Risk, position: Position) -> Plan:
     elif spec.checkpoint == "paper":
         interval, reason = _paper(spec, costs, risk, step)
     else:
-        return _adaptive(spec, costs, risk, position, step)
+        return _adaptive(spec, costs, risk, position, step, precise)
     if not step:
         return Plan(interval=interval, reason=reason)
     slack = _slack(spec, costs, position, step)
-    model = pricing.model(spec, costs, risk, step, slack, interval or spec.steps)
+    model = pricing.model(spec, costs, risk, step, slack, interval or spec.steps, precise)
     miss = _miss_probability(model, program.solve(model), position, slack)
     return Plan(interval=interval, reason=reason, miss_probability=miss)
 
@@ -54,9 +59,11 @@ def _paper(spec: JobSpec, costs: Costs, risk: Risk, step: float) -> tuple[int, s
     return interval, f"{verdict} ({_facts(costs, risk.fault_rate, step)})"
 
 
-def _adaptive(spec: JobSpec, costs: Costs, risk: Risk, position: Position, step: float) -> Plan:
+def _adaptive(
+    spec: JobSpec, costs: Costs, risk: Risk, position: Position, step: float, precise: bool
+) -> Plan:
     slack = _slack(spec, costs, position, step)
-    model = pricing.model(spec, costs, risk, step, slack, None)
+    model = pricing.model(spec, costs, risk, step, slack, None, precise)
     table = program.solve(model)
     save_price, _ = pricing.prices(spec, costs, risk, step)
     steady = program.steady_interval(pricing.hazard(costs, risk, step), save_price)
@@ -105,7 +112,8 @@ def _miss_probability(
 ) -> float:
     if position.step >= model.steps:
         return float(slack < 0)
-    return round(1 - table.on_time.item(_state(model, table, position.saved_step, slack)), 4)
+    on_time = table.on_time.item(_state(model, table, position.saved_step, slack))
+    return round(min(max(1 - on_time, 0.0), 1.0), 4)
 
 
 def _saves(

@@ -54,7 +54,13 @@ def prices(spec: JobSpec, costs: Costs, risk: Risk, step: float) -> tuple[float,
 
 
 def model(
-    spec: JobSpec, costs: Costs, risk: Risk, step: float, slack: float, interval: int | None
+    spec: JobSpec,
+    costs: Costs,
+    risk: Risk,
+    step: float,
+    slack: float,
+    interval: int | None,
+    precise: bool,
 ) -> Model:
     """Rounded, so that similar devices share a table."""
     save_price, upload_price = (0.0, 0.0) if interval else prices(spec, costs, risk, step)
@@ -62,17 +68,22 @@ def model(
     while cell > 1 and 0 <= slack < cell * CELLS / 8:
         cell = max(cell / 4, 1.0)
     upload_time = costs.seconds_to_send(costs.checkpoint_bytes) / step
+    fine = 10**6 if precise else 1
     return Model(
         steps=spec.steps,
         cell=cell,
-        hazard=_rounded(hazard(costs, risk, step), 6),
+        hazard=_rounded(hazard(costs, risk, step), 6 * fine),
         outages=_outages(
-            risk.downtimes, _rounded(risk.restart_seconds, 3), _rounded(step * cell, 4), cell
+            risk.downtimes,
+            _rounded(risk.restart_seconds, 3 * fine),
+            _rounded(step * cell, 4 * fine),
+            cell,
+            fine,
         ),
         spool_loss=1.0 if uploads_every_save(risk) else _rounded(risk.spool_loss, 1.5),
-        stall=_rounded(costs.save_seconds / step, 3),
+        stall=_rounded(costs.save_seconds / step, 3 * fine),
         upload_time=_rounded(upload_time, 1) if 0.5 < upload_time < math.inf else 0.0,
-        save_price=_rounded(save_price, 3),
+        save_price=_rounded(save_price, 3 * fine),
         upload_price=_rounded(upload_price, 1),
         miss_price=0.0 if interval else spec.miss_cost * spec.steps / energy_price(costs),
         fixed_interval=interval,
@@ -91,6 +102,8 @@ def _rounded(value: float, per_doubling: float) -> float:
 
 @lru_cache(maxsize=4096)
 def _outages(
-    downtimes: tuple[float, ...], restart: float, cell_seconds: float, cell: float
+    downtimes: tuple[float, ...], restart: float, cell_seconds: float, cell: float, fine: int
 ) -> tuple[float, ...]:
-    return tuple(cell * _rounded(min((d + restart) / cell_seconds, CELLS), 4) for d in downtimes)
+    return tuple(
+        cell * _rounded(min((d + restart) / cell_seconds, CELLS), 4 * fine) for d in downtimes
+    )

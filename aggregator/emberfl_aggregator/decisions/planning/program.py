@@ -16,14 +16,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from emberfl_aggregator.decisions.planning import delays
-from emberfl_aggregator.decisions.planning.delays import CELLS, Floats, Model
+from emberfl_aggregator.decisions.planning.delays import CELLS, Floats, Model, Spectrum
 
-MAX_STAGES = 50
+MOST_EXACT_STEPS = 64  # A longer round is cut into stages of many steps.
+COARSE_STAGES = 48
 CACHED_TABLES = 4096  # of about 16 KB each
 
 # The intervals on offer, as multiples of the steady one. On a tie the earlier one wins.
 _MULTIPLES = 1.25 ** np.array([0, -1, 1, -2, 2, -3, -4, -5, -6, -7, -8, -10, -13, -17, 4, 7])
 _TIE_BREAK = 1e-7
+_COST, _ON_TIME = 0, 1  # the two measures of an outcome
 
 
 @dataclass(frozen=True)
@@ -46,25 +48,10 @@ def steady_interval(hazard: float, price: float) -> float:
 
 @lru_cache(maxsize=CACHED_TABLES)
 def solve(model: Model) -> Table:
-    stages = min(model.steps, MAX_STAGES)
+    stages = model.steps if model.steps <= MOST_EXACT_STEPS else COARSE_STAGES
     stage = model.steps / stages
     gaps, intervals = _upload_gaps(model), _intervals(model)
-
-    # A move covers whole stages, so in a long round it may hold many saves, or part of one.
-    spans = np.maximum(np.rint(intervals / stage), 1).astype(int)
-    repeats = spans * stage / intervals
-    wasted, delay = delays.passing(model, intervals, repeats, gaps)
-    uploads = np.maximum(1 / np.maximum(gaps[:, None], intervals) - 1 / model.steps, 0)
-    price = wasted + repeats * (model.save_price + model.upload_price * uploads * intervals)
-    moves = delays.chances(delay * delays.exactly(model, repeats * model.stall))
-
-    rests = np.arange(1, stages + 1) * stage
-    finish_price, finish_delay = delays.passing(model, rests, np.ones(stages), gaps)
-    finish_on_time = np.minimum(delays.chances(finish_delay).cumsum(axis=-1), 1)
-    if model.fixed_interval:
-        finish_price[:, np.arange(1, stages + 1) > spans[0]] = np.inf
-
-    cost, on_time, choice = _backwards(model, spans, price, moves, finish_price, finish_on_time)
+    cost, on_time, choice = _backwards(model, stages, gaps, intervals)
     best_gap = cost.argmin(axis=1, keepdims=True)
     return Table(
         stage=stage,
@@ -77,43 +64,76 @@ def solve(model: Model) -> Table:
 
 
 def _backwards(
-    model: Model,
-    spans: NDArray[np.int_],
-    price: Floats,
-    moves: Floats,
-    finish_price: Floats,
-    finish_on_time: Floats,
+    model: Model, stages: int, gaps: Floats, intervals: Floats
 ) -> tuple[Floats, Floats, NDArray[np.uint8]]:
     """The least cost, its chance of being on time and its move, by (stages left, gap, cell)."""
-    gaps, stages = finish_price.shape
-    count = len(spans)
-    # What each move leads to, filled in from the state where it ends. The last move finishes.
-    costs = np.full((stages + 1 + min(spans.max(), stages), gaps, count + 1, CELLS + 1), np.inf)
-    chances = np.zeros_like(costs)
-    chances[1 : stages + 1, :, -1, :-1] = finish_on_time.swapaxes(0, 1)
-    costs[1 : stages + 1, :, -1] = finish_price.T[..., None] + model.miss_price * (
-        1 - chances[1 : stages + 1, :, -1]
+    # A move covers whole stages, so in a long round it may hold many saves, or part of one.
+    stage = model.steps / stages
+    spans = np.maximum(np.rint(intervals / stage), 1).astype(int)
+    repeats = spans * stage / intervals
+    moves = delays.passing(model, intervals, repeats, gaps)
+    uploads = np.maximum(
+        intervals / np.maximum(gaps[:, None], intervals) - intervals / model.steps, 0
     )
-    cost, on_time = np.zeros((2, stages + 1, gaps, CELLS + 1))
-    choice = np.zeros(cost.shape, np.uint8)
+    price = moves.wasted + repeats * (model.save_price + model.upload_price * uploads)
+    kernels = delays.chances(moves.delay * delays.exactly(model, repeats * model.stall))
+    rests = np.arange(1, stages + 1) * stage
+    finishes = delays.passing(model, rests, np.ones(stages), gaps)
+    options = _finishing(model, finishes, spans)
 
-    padded = np.zeros((2, gaps, 2 * CELLS - 1))
-    shifted = sliding_window_view(padded, CELLS, axis=-1)[:, :, ::-1]
-    after = np.zeros((2, gaps, count, CELLS + 1))
-    each_move, each_gap, cells = np.arange(count), np.arange(gaps)[:, None], np.arange(CELLS + 1)
-    reach, bias = np.minimum(spans, stages), 1 + _TIE_BREAK * np.arange(count + 1)[:, None]
+    best = np.zeros((stages + 1, 2, len(gaps), CELLS + 1))
+    choice = np.zeros((stages + 1, len(gaps), CELLS + 1), np.uint8)
+    gains = np.zeros((2, len(gaps), 2 * CELLS - 1))
+    shifted = sliding_window_view(gains, CELLS, axis=-1)[:, :, ::-1]
+    ahead = np.zeros((2, len(gaps), len(spans), CELLS + 1))
+    each_move, each_gap = np.arange(len(spans)), np.arange(len(gaps))[:, None]
+    cells, bias = np.arange(CELLS + 1), 1 + _TIE_BREAK * np.arange(len(spans) + 1)[:, None]
+    # Elsewhere the grid's own error is the larger one.
+    reconsiders = stage == 1 and len(gaps) == 1 and not model.fixed_interval
     for left in range(1, stages + 1):
-        choice[left] = best = (costs[left] * bias).argmin(axis=1)
-        cost[left] = costs[left][each_gap, best, cells]
-        on_time[left] = chances[left][each_gap, best, cells]
+        here = options[left]
+        chosen = (here[_COST] * bias).argmin(axis=1)
+        if reconsiders:
+            setbacks = np.concatenate([moves.setback, finishes.setback[:, left - 1 : left]], 1)
+            faults = -np.expm1(-model.hazard * np.append(intervals, left))
+            _reconsider(here, here[:, each_gap, chosen, cells], setbacks, faults)
+            chosen = (here[_COST] * bias).argmin(axis=1)
+        choice[left], best[left] = chosen, here[:, each_gap, chosen, cells]
 
-        late = cost[left, :, -1:]
-        padded[0, :, CELLS - 1 :] = late - cost[left, :, :-1]
-        padded[1, :, CELLS - 1 :] = on_time[left, :, :-1]
-        after[..., :-1] = moves @ np.ascontiguousarray(shifted)
-        costs[left + reach, :, each_move] = ((price + late)[..., None] - after[0]).swapaxes(0, 1)
-        chances[left + reach, :, each_move] = after[1].swapaxes(0, 1)
-    return cost, on_time, choice
+        # Tell the states from which each move leads here.
+        late = best[left, :, :, -1:]
+        gains[..., CELLS - 1 :] = best[left, :, :, :-1] - late
+        ahead[..., :-1] = kernels @ np.ascontiguousarray(shifted)
+        outcome = ahead + late[..., None]
+        outcome[_COST] += price[..., None]
+        options[np.minimum(left + spans, stages + 1), :, :, each_move] = outcome.transpose(
+            2, 0, 1, 3
+        )
+    return best[:, _COST], best[:, _ON_TIME], choice
+
+
+def _finishing(model: Model, finishes: delays.Passing, spans: NDArray[np.int_]) -> Floats:
+    """Outcomes by (stages left, measure, gap, move, cell), with the last move, to finish, known."""
+    gaps, stages = finishes.wasted.shape
+    options = np.zeros((stages + 2, 2, gaps, len(spans) + 1, CELLS + 1))
+    options[:, _COST] = np.inf
+    last = options[1:-1, :, :, -1]
+    last[:, _ON_TIME, :, :-1] = delays.chances(finishes.delay).cumsum(axis=-1).swapaxes(0, 1)
+    misses = np.maximum(1 - last[:, _ON_TIME], 0)
+    last[:, _COST] = finishes.wasted.T[..., None] + model.miss_price * misses
+    if model.fixed_interval:
+        last[spans[0] :, _COST] = np.inf
+    return options
+
+
+def _reconsider(options: Floats, best: Floats, setbacks: Spectrum, faults: Floats) -> None:
+    """A move's outcome assumes it is retried until it passes. Let a fault bring the best one."""
+    # Where a fault is near certain, the outcome is too large to take differences of.
+    usable = np.isfinite(options[_COST]) & (faults < 0.9)[:, None]
+    regret = np.where(usable, options - best[:, :, None], 0)
+    late = regret[..., -1:]
+    options[..., :-1] -= delays.after(setbacks, regret[..., :-1] - late)
+    options -= late * faults[:, None]
 
 
 def _intervals(model: Model) -> Floats:

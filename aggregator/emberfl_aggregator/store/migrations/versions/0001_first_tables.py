@@ -23,11 +23,20 @@ def upgrade() -> None:
         sa.Column("power_cuts", sa.BigInteger(), nullable=False),
         sa.Column("crashes", sa.BigInteger(), nullable=False),
         sa.Column("working_seconds", sa.Float(), nullable=False),
+        sa.Column("spool_in_memory", sa.Boolean(), nullable=False),
+        sa.Column("history", sa.JSON(), nullable=False),
+        sa.Column("counted", sa.JSON(), nullable=False),
         sa.Column("error", sa.String(), nullable=True),
         sa.Column("latest_assignment", sa.String(), nullable=True),
         sa.Column("working_on", sa.String(), nullable=True),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_devices")),
         sa.UniqueConstraint("credential_sha256", name=op.f("uq_devices_credential_sha256")),
+    )
+    op.create_table(
+        "fleet",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("history", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_fleet")),
     )
     op.create_table(
         "jobs",
@@ -108,6 +117,7 @@ def upgrade() -> None:
         sa.Column("job", sa.String(), nullable=False),
         sa.Column("device", sa.String(), nullable=False),
         sa.Column("step_seconds", sa.Float(), nullable=True),
+        sa.Column("save_seconds", sa.Float(), nullable=True),
         sa.Column("checkpoint_bytes", sa.BigInteger(), nullable=True),
         sa.Column("failures_in_a_row", sa.Integer(), nullable=False),
         sa.Column("rests_until", sa.Float(), nullable=False),
