@@ -50,6 +50,7 @@ class JobSpec(Settings):
     steps: Positive = 50
     batch_size: Positive = 20
     learning_rate: Annotated[float, Field(gt=0, le=1e6)] = 0.03
+    proximal_mu: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     deadline: Deadline = 600.0
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     reproducible: bool = False

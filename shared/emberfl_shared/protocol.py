@@ -100,6 +100,7 @@ class Recipe(Message):
     batch_size: int
     learning_rate: float
     compression: Compression
+    proximal_mu: float = 0
 
 
 class RemoteCheckpoint(Message):

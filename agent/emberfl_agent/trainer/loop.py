@@ -13,7 +13,7 @@ from emberfl_agent.task import Dataset, Task
 from emberfl_agent.trainer import state_tree, weights
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.loading import load_task, make_task
-from emberfl_agent.trainer.optimizing import optimizer_for
+from emberfl_agent.trainer.optimizing import Proximal, optimizer_for
 from emberfl_agent.trainer.samples import Batches, Pins
 from emberfl_agent.trainer.seeding import seed_everything
 from emberfl_shared import codec
@@ -93,6 +93,7 @@ class StepLoop:
         self.base = {name: base[name] for name in changing(learner.layout)}
         self.batches = Batches(learner.task, dataset, recipe, self._key, pins)
         learner.load(base)
+        self._proximal = Proximal(learner.model, recipe.proximal_mu)
         seed_everything(*self._key, "optimizer")
         self._optimizer = optimizer_for(learner.task, learner.model, recipe.steps)
         weights.enter_training_mode(learner.model)
@@ -118,6 +119,7 @@ class StepLoop:
         if not math.isfinite(value):
             raise WorkError("diverged", f"the loss is {value} at step {self.steps_done + 1}")
         loss.backward()  # type: ignore[no-untyped-call]
+        self._proximal.add_to_gradients()
         self._optimizer.step()
         self._loss_sum += value
         self.steps_done += 1

@@ -56,6 +56,21 @@ class PlainSgd:
         pass
 
 
+class Proximal:
+    """FedProx: pulls the parameters towards the values that they have when this is made."""
+
+    def __init__(self, model: nn.Module, mu: float) -> None:
+        self._mu = mu
+        self._anchors = [
+            (p, p.detach().clone()) for p in model.parameters() if mu and p.requires_grad
+        ]
+
+    def add_to_gradients(self) -> None:
+        for parameter, anchor in self._anchors:
+            pull = (parameter.detach() - anchor).mul_(self._mu)
+            parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)
+
+
 def optimizer_for(task: Task, model: nn.Module, steps: int) -> TaskOptimizer | PlainSgd:
     if type(task).optimizer is Task.optimizer and type(task).scheduler is Task.scheduler:
         return PlainSgd(model, task.learning_rate)
