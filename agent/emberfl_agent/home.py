@@ -1,5 +1,6 @@
 """An agent's home folder. docs/formats.md describes what is in it."""
 
+import os
 import secrets
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -49,8 +50,9 @@ class Home:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.settings_path = self.path / "settings.toml"
-        self.state = self.path / "state"
-        self.spool = Spool(self.path / "spool")
+        self.state = self._movable("state")
+        self.spool = Spool(self._movable("spool"))
+        self.models = self._movable("models")
 
     def identity(self) -> Identity:
         identity = self._read(Identity, "identity.json")
@@ -89,6 +91,10 @@ class Home:
             return filelock.FileLock(self.state / "lock", mode=0o600).acquire(blocking=False)
         except filelock.Timeout:
             raise EmberError(f"another agent is running from {self.path}") from None
+
+    def _movable(self, name: str) -> Path:
+        """All that a running agent writes can be moved out of a read-only home."""
+        return Path(os.environ.get(f"EMBERFL_AGENT_{name.upper()}") or self.path / name).absolute()
 
     def _read(self, kind: type[MessageT], name: str) -> MessageT:
         try:

@@ -55,6 +55,29 @@ ERROR_MEANINGS: dict[ErrorKind, str] = {
     "task_version": "it has another version of the task than the job's",
 }
 
+PauseKind = Literal[
+    "brown_outs",
+    "clock_unset",
+    "data_cap",
+    "low_battery",
+    "off_mains",
+    "outside_hours",
+    "power_unknown",
+    "too_hot",
+    "under_voltage",
+]
+PAUSE_MEANINGS: dict[PauseKind, str] = {
+    "brown_outs": "it keeps losing power as training starts; check its supply, or lower threads",
+    "clock_unset": "its owner has set hours, and its clock has not been set",
+    "data_cap": "it has used up its daily data",
+    "low_battery": "its battery is low",
+    "off_mains": "it trains only on mains power",
+    "outside_hours": "it is outside the hours that its owner has set",
+    "power_unknown": "it trains only on mains power, and no sensor says whether it has that",
+    "too_hot": "it is too hot",
+    "under_voltage": "its supply's voltage is too low",
+}
+
 
 class Problem(Message):
     """Every error reply, as RFC 9457 lays it out."""
@@ -137,6 +160,7 @@ class Progress(Message):
     step_seconds: Amount | None = None
     checkpoint_bytes: Count | None = None
     save_seconds: Amount | None = None  # for which a save holds training up
+    joules_per_step: Amount | None = None  # above what the device draws at rest
 
 
 class FaultCounters(Message):
@@ -156,6 +180,26 @@ class Telemetry(FaultCounters):
     on_mains: bool | None = None
     bandwidth: Amount | None = None  # bytes a second, upwards
     spool_in_memory: bool = False
+    celsius: Annotated[int, Field(ge=-100, le=200)] | None = None
+    under_voltage: bool = False
+    joules_per_byte: Amount | None = None  # sent
+
+
+class Promotion(Message):
+    """A whole model for the devices' own applications, as a safetensors file."""
+
+    job: Name
+    round: Count
+    sha256: Sha256
+    size: Count
+
+
+class Shelf(Message):
+    """A device's promoted models."""
+
+    held: list[Promotion] = Field(default_factory=list)
+    awaited: list[Promotion] = Field(default_factory=list)  # It knows of these, and lacks them.
+    error: Literal["disk_full", "unwritable", "damaged"] | None = None
 
 
 class CheckIn(Message):
@@ -164,6 +208,8 @@ class CheckIn(Message):
     telemetry: Telemetry
     progress: Progress | None = None
     error: ErrorKind | None = None  # why the device is backing off
+    pause: PauseKind | None = None  # why it will not work for now
+    shelf: Shelf | None = None  # at a start, after a change, and while a model is awaited
     wait_seconds: Amount = 0  # the reply may be held this long if there is no news
 
 
@@ -176,6 +222,7 @@ class Orders(Message):
     job_running: bool  # for one of the device's tasks, so its trainer is worth keeping warm
     heartbeat_seconds: float  # the time between check-ins while working
     idle_seconds: float  # and otherwise
+    promotions: list[Promotion] = Field(default_factory=list)  # those that the device lacks
 
 
 class ProgressNote(Message):

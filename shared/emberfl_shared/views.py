@@ -7,10 +7,11 @@ from pydantic import Field
 
 from emberfl_shared.fields import Message
 from emberfl_shared.job_spec import Deadline, JobSpec, Positive
+from emberfl_shared.protocol import Promotion
 from emberfl_shared.settings_file import Settings
 
 JobState = Literal["running", "paused", "finished", "cancelled", "failed"]
-DeviceState = Literal["training", "idle", "offline", "revoked"]
+DeviceState = Literal["training", "idle", "paused", "offline", "revoked"]
 ENDED: tuple[JobState, ...] = ("finished", "cancelled", "failed")
 
 
@@ -37,12 +38,24 @@ class DeviceView(Message):
     quarantined: bool
     last_seen: datetime
     error: str | None
+    pause_reason: str | None = None  # kept while it is offline
+    cloned: bool = False  # Another agent has lately used its identity.
+    celsius: int | None = None
+    under_voltage: bool = False
+    # The round of each job's promoted model.
+    models: dict[str, int] = Field(default_factory=dict)
+    models_awaited: dict[str, int] = Field(default_factory=dict)
     # From its latest assignment.
     job: str | None
     step: int | None
     interval: int | None
     interval_reason: str | None
     miss_probability: float | None = None  # while that assignment is open
+
+
+class PromotionView(Promotion):
+    held_by: list[str]
+    awaited_by: list[str]
 
 
 class RoundView(Message):

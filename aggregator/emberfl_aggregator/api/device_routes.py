@@ -38,13 +38,14 @@ def enrol(aggregator: Service, enrolment: Enrolment) -> None:
     credentials.enrol(aggregator, enrolment)
 
 
-@router.post("/device/check-in")
+@router.post("/device/check-in", response_model_exclude_defaults=True)
 async def check_in(aggregator: Service, device: Device, message: CheckIn) -> Orders:
     """Held until the device's orders change, or its next check-in is due."""
     with aggregator.wakeups.listen(device) as woken:
         if news := await run_in_threadpool(check_ins.check_in, aggregator, device, message):
             return news
-        hold = aggregator.pace.heartbeat if message.progress else aggregator.pace.idle
+        working = message.progress and not message.pause
+        hold = aggregator.pace.heartbeat if working else aggregator.pace.idle
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(woken.wait(), min(hold, message.wait_seconds))
     return await run_in_threadpool(check_ins.orders_for, aggregator, device)

@@ -9,17 +9,17 @@ from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
 from emberfl_aggregator.api.callers import Device, Service
-from emberfl_aggregator.service import downloads
+from emberfl_aggregator.service import downloads, promotions
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.uploads import StoredBytes, Upload
 from emberfl_shared.fields import Name, Sha256
 
 ByteRange = Annotated[str, Header(alias="Range")]
 
-router = APIRouter(prefix="/device/assignments/{assignment}", tags=["device"])
+router = APIRouter(prefix="/device", tags=["device"])
 
 
-@router.get("/models/{sha256}")
+@router.get("/assignments/{assignment}/models/{sha256}")
 def download_model(
     aggregator: Service,
     device: Device,
@@ -33,7 +33,7 @@ def download_model(
     return _send(aggregator, assignment, stored, byte_range)
 
 
-@router.get("/checkpoints/{sha256}")
+@router.get("/assignments/{assignment}/checkpoints/{sha256}")
 def download_checkpoint(
     aggregator: Service,
     device: Device,
@@ -45,8 +45,16 @@ def download_checkpoint(
     return _send(aggregator, assignment, stored, byte_range)
 
 
+@router.get("/promotions/{sha256}")
+def download_promotion(
+    aggregator: Service, device: Device, sha256: Sha256, byte_range: ByteRange = ""
+) -> StreamingResponse:
+    """A safetensors file."""
+    return _send(aggregator, None, promotions.stored(aggregator, device, sha256), byte_range)
+
+
 def _send(
-    aggregator: Aggregator, assignment: str, stored: StoredBytes, byte_range: str
+    aggregator: Aggregator, assignment: str | None, stored: StoredBytes, byte_range: str
 ) -> StreamingResponse:
     # HTTP lets a server ignore any other form of range.
     wanted = re.fullmatch(r"bytes=([0-9]{1,18})-", byte_range)
@@ -66,7 +74,14 @@ def _send(
             sent += len(chunk)
             yield chunk
 
-    record = BackgroundTask(lambda: downloads.count_sent(aggregator, assignment, sent))
+    def record() -> None:
+        if assignment:
+            downloads.count_sent(aggregator, assignment, sent)
+
     return StreamingResponse(
-        counted(), 206 if wanted else 200, headers, "application/octet-stream", record
+        counted(),
+        206 if wanted else 200,
+        headers,
+        "application/octet-stream",
+        BackgroundTask(record),
     )

@@ -7,14 +7,22 @@ from fastapi.concurrency import run_in_threadpool
 
 from emberfl_aggregator.api.callers import Service, require_operator
 from emberfl_aggregator.decisions.planning.advice import advise
-from emberfl_aggregator.service import credentials, fleet, job_views, jobs, weights
+from emberfl_aggregator.service import credentials, fleet, job_views, jobs, promotions, weights
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.job_spec import JobChange, JobSpec
 from emberfl_shared.plan_views import PlanRequest, PlanView
 from emberfl_shared.tensors import to_safetensors
-from emberfl_shared.views import DeviceView, JobSummary, JobView, TokenRequest, TokenView
+from emberfl_shared.views import (
+    DeviceView,
+    JobSummary,
+    JobView,
+    PromotionView,
+    TokenRequest,
+    TokenView,
+)
 
 RoundNumber = Annotated[int, Query(ge=0, le=10**9)]
+KeptRound = Annotated[int | None, Query(alias="round", ge=0, le=10**9)]
 
 router = APIRouter(dependencies=[Depends(require_operator)], tags=["operator"])
 
@@ -98,12 +106,14 @@ def cancel_job(aggregator: Service, name: Name) -> JobView:
     return job_views.show_job(aggregator, name)
 
 
+@router.post("/jobs/{name}/promote")
+def promote_model(aggregator: Service, name: Name, number: KeptRound = None) -> PromotionView:
+    """Has every device that offers the job's task fetch this model, now or when it is back."""
+    return promotions.promote(aggregator, name, number)
+
+
 @router.get("/jobs/{name}/model")
-def export_model(
-    aggregator: Service,
-    name: Name,
-    number: Annotated[int | None, Query(alias="round", ge=0, le=10**9)] = None,
-) -> Response:
+def export_model(aggregator: Service, name: Name, number: KeptRound = None) -> Response:
     """A safetensors file that loads with `load_state_dict`."""
     content = to_safetensors(weights.export(aggregator, name, number))
     return Response(content, media_type="application/octet-stream")

@@ -3,8 +3,9 @@
 from sqlmodel import Session, col, delete, select, update
 
 from emberfl_aggregator.decisions import rounds
-from emberfl_aggregator.service import planning, queries, round_driver
+from emberfl_aggregator.service import clones, planning, promotions, queries, round_driver
 from emberfl_aggregator.service.context import Aggregator, Change
+from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
@@ -14,6 +15,7 @@ from emberfl_aggregator.store.tables import (
 )
 from emberfl_shared.protocol import (
     ERROR_MEANINGS,
+    PAUSE_MEANINGS,
     Assignment,
     CheckIn,
     Orders,
@@ -28,29 +30,48 @@ def check_in(aggregator: Aggregator, name: str, message: CheckIn) -> Orders | No
     """Orders if they are news to the device; otherwise the caller may hold the reply."""
     with aggregator.change() as change:
         device = change.session.get_one(DeviceRow, name)
-        restarted = device.run != message.run
-        appeared = restarted or device.expected_by < change.now
-        planning.record_telemetry(change, device, message.telemetry, restarted=restarted)
-        device.run, device.last_seen = message.run, change.now
-        if restarted:
-            _start_afresh(change, name, message)
-
-        device.working_on = message.progress.assignment if message.progress else device.working_on
-        device.expected_by = change.now + change.pace.silence_allowed(working=False)
-        for assignment in queries.open_assignments(change.session, name):
-            if appeared:
-                assignment.moved_at = change.now
-            _hear_about(change, assignment, device, message, restarted=restarted)
-        if appeared:
-            round_driver.sweep(change)
-
-        current = _current(change.session, name)
-        if current:
-            device.expected_by = change.now + change.pace.silence_allowed(working=True)
-        believed = message.progress.assignment if message.progress else None
-        if not message.wait_seconds or believed != (current.id if current else None):
+        verdict = clones.judge(change, device, message.run)
+        if verdict == "doubtful":
             return _orders(aggregator, change.session, name)
-        return None
+        if verdict != "barred":
+            may_hold = _hear(change, device, message)
+            return None if may_hold else _orders(aggregator, change.session, name)
+    raise ConflictError(clones.REFUSAL)  # Out here, so that the clash is on record.
+
+
+def _hear(change: Change, device: DeviceRow, message: CheckIn) -> bool:
+    """Whether the device knows all that its orders would say, and is willing to wait."""
+    name, restarted = device.name, device.run != message.run
+    resumed = device.pause is not None and message.pause is None
+    appeared = restarted or resumed or device.expected_by < change.now
+    planning.record_telemetry(change, device, message.telemetry, restarted=restarted)
+    device.run, device.last_seen, device.pause = message.run, change.now, message.pause
+    if restarted:
+        _start_afresh(change, name, message)
+    if message.shelf:
+        device.shelf = message.shelf.model_dump(exclude={"awaited"})
+
+    device.working_on = message.progress.assignment if message.progress else device.working_on
+    device.expected_by = change.now + change.pace.silence_allowed(working=False)
+    for assignment in queries.open_assignments(change.session, name):
+        if appeared:
+            assignment.moved_at = change.now
+        if resumed:
+            assignment.problem = None
+        _hear_about(change, assignment, device, message, restarted=restarted)
+    if appeared:
+        round_driver.sweep(change)
+
+    current = _current(change.session, name)
+    if current and not message.pause:
+        device.expected_by = change.now + change.pace.silence_allowed(working=True)
+    believed = message.progress.assignment if message.progress else None
+    awaited = message.shelf.awaited if message.shelf else []
+    return (
+        message.wait_seconds > 0
+        and believed == (current.id if current else None)
+        and promotions.lacked_by(change.session, device) == awaited
+    )
 
 
 def orders_for(aggregator: Aggregator, device: str) -> Orders:
@@ -84,7 +105,13 @@ def _hear_about(
         planning.record_progress(change, assignment, message.progress)
         if message.error:
             device.error = assignment.problem = ERROR_MEANINGS[message.error]
-    if assignment.state == "silent" and round_driver.stuck(change, assignment):
+    if message.pause:
+        # No fault: it keeps its place as one that is switched off does, and others may stand in.
+        assignment.problem = f"paused: {PAUSE_MEANINGS[message.pause]}"
+        if assignment.state == "working":
+            row = queries.round_of(change.session, assignment)
+            round_driver.drive(change, row, rounds.Tick([device.name]))
+    elif assignment.state == "silent" and round_driver.stuck(change, assignment):
         assignment.problem = assignment.problem or "it checks in, but makes no progress"
     elif restarted or assignment.state == "silent":
         row = queries.round_of(change.session, assignment)
@@ -118,6 +145,7 @@ def _orders(aggregator: Aggregator, session: Session, device: str) -> Orders:
         job_running=current is not None or _has_running_job(session, device),
         heartbeat_seconds=aggregator.pace.heartbeat,
         idle_seconds=aggregator.pace.idle,
+        promotions=promotions.lacked_by(session, session.get_one(DeviceRow, device)),
     )
 
 

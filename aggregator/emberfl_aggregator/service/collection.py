@@ -4,11 +4,12 @@ It runs on the thread that closes rounds, so it never sees a model whose row is 
 """
 
 import time
+from collections.abc import Collection
 
 from sqlalchemy import and_
 from sqlmodel import col, delete, select
 
-from emberfl_aggregator.service import queries, weights
+from emberfl_aggregator.service import promotions, queries, weights
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, SegmentRow, UploadRow
 from emberfl_shared.views import ENDED
@@ -17,8 +18,14 @@ from emberfl_shared.views import ENDED
 def collect(aggregator: Aggregator) -> None:
     _collect_uploads(aggregator)
     _collect_models(aggregator)
-    for name in aggregator.blobs.children(weights.INBOX):
-        key = f"{weights.INBOX}/{name}"
+    _collect_stale(aggregator, weights.INBOX, ())
+    _collect_stale(aggregator, promotions.PROMOTED, promotions.current_hashes(aggregator))
+
+
+def _collect_stale(aggregator: Aggregator, prefix: str, needed: Collection[str]) -> None:
+    """Requests write these blobs, so a young one's row may be still to come."""
+    for name in set(aggregator.blobs.children(prefix)).difference(needed):
+        key = f"{prefix}/{name}"
         if time.time() - aggregator.blobs.written_at(key) > weights.INBOX_SECONDS:
             aggregator.blobs.delete(key)
 

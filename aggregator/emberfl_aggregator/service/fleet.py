@@ -6,9 +6,10 @@ from datetime import datetime, timezone
 from sqlmodel import col, select
 
 from emberfl_aggregator.decisions.rounds import UNDECIDED
-from emberfl_aggregator.service import deliveries, queries, round_driver
+from emberfl_aggregator.service import clones, deliveries, promotions, queries, round_driver
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, OfferRow, RoundRow
+from emberfl_shared.protocol import PAUSE_MEANINGS, Promotion, Shelf
 from emberfl_shared.views import DeviceState, DeviceView
 
 
@@ -25,10 +26,13 @@ def list_devices(aggregator: Aggregator) -> list[DeviceView]:
             .outerjoin(AssignmentRow, col(AssignmentRow.id) == DeviceRow.latest_assignment)
             .order_by(DeviceRow.name)
         )
-        return [
-            _view(row, latest, _state(row, row.name in working, now), sorted(tasks[row.name]))
-            for row, latest in rows
-        ]
+        promoted = promotions.by_task(session)
+        views = []
+        for row, latest in rows:
+            offered = sorted(tasks[row.name])
+            due = [promotion for task in offered for promotion in promoted[task]]
+            views.append(_view(row, latest, row.name in working, offered, due, now))
+        return views
 
 
 def revoke(aggregator: Aggregator, name: str) -> None:
@@ -60,15 +64,24 @@ def _state(device: DeviceRow, working: bool, now: float) -> DeviceState:
         return "revoked"
     if device.run is None or device.expected_by < now:
         return "offline"
+    if device.pause:
+        return "paused"
     return "training" if working else "idle"
 
 
 def _view(
-    device: DeviceRow, latest: AssignmentRow | None, state: DeviceState, tasks: list[str]
+    device: DeviceRow,
+    latest: AssignmentRow | None,
+    working: bool,
+    tasks: list[str],
+    due: list[Promotion],
+    now: float,
 ) -> DeviceView:
+    shelf, cloned = Shelf.model_validate(device.shelf), clones.is_cloned(device, now)
+    shelf_trouble = promotions.TROUBLES[shelf.error] if shelf.error else None
     return DeviceView(
         name=device.name,
-        state=state,
+        state=_state(device, working, now),
         tasks=tasks,
         battery_percent=device.battery_percent,
         on_mains=device.on_mains,
@@ -77,7 +90,13 @@ def _view(
         power_cuts=device.power_cuts,
         quarantined=device.quarantined,
         last_seen=datetime.fromtimestamp(device.last_seen, timezone.utc),
-        error=device.error,
+        error=clones.WARNING if cloned else device.error or shelf_trouble,
+        pause_reason=PAUSE_MEANINGS[device.pause] if device.pause else None,
+        cloned=cloned,
+        celsius=device.celsius,
+        under_voltage=device.under_voltage,
+        models={held.job: held.round for held in shelf.held},
+        models_awaited={p.job: p.round for p in due if p not in shelf.held},
         job=latest.job if latest else None,
         step=latest.step if latest and latest.state in UNDECIDED else None,
         interval=latest.plan["interval"] if latest else None,

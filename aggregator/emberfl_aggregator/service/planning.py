@@ -17,6 +17,8 @@ def record_telemetry(
     learning.hear(change, device, telemetry, restarted=restarted)
     device.battery_percent, device.on_mains = telemetry.battery_percent, telemetry.on_mains
     device.bandwidth = telemetry.bandwidth or device.bandwidth
+    device.joules_per_byte = telemetry.joules_per_byte or device.joules_per_byte
+    device.celsius, device.under_voltage = telemetry.celsius, telemetry.under_voltage
     device.power_cuts, device.crashes = telemetry.power_cuts, telemetry.crashes
     device.working_seconds = telemetry.working_seconds
     device.spool_in_memory = telemetry.spool_in_memory
@@ -29,6 +31,7 @@ def record_progress(change: Change, assignment: AssignmentRow, progress: Progres
     participant = queries.participant_in(change.session, assignment.job, assignment.device)
     participant.step_seconds = progress.step_seconds or participant.step_seconds
     participant.save_seconds = progress.save_seconds or participant.save_seconds
+    participant.joules_per_step = progress.joules_per_step or participant.joules_per_step
     participant.checkpoint_bytes = progress.checkpoint_bytes or participant.checkpoint_bytes
 
 
@@ -46,6 +49,8 @@ def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan
         bandwidth=device.bandwidth,
         battery_percent=device.battery_percent,
         on_mains=device.on_mains,
+        joules_per_step=participant.joules_per_step,
+        joules_per_byte=device.joules_per_byte,
     )
     position = Position(
         step=assignment.step,

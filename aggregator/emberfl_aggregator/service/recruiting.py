@@ -36,6 +36,7 @@ def choose(change: Change, job: JobRow, row: RoundRow, need: rounds.Recruit) -> 
     busy = select(AssignmentRow.device).join(JobRow).where(queries.IS_UNDECIDED)
     available = candidates.where(
         DeviceRow.expected_by >= change.now,
+        col(DeviceRow.pause).is_(None),
         col(DeviceRow.name).not_in(busy.where(JobRow.state == "running")),
     )
     free = set(change.session.exec(available)) - need.exclude

@@ -37,7 +37,11 @@ def named(aggregator: Aggregator, reference: str) -> Tensors:
 
 
 def export(aggregator: Aggregator, name: str, round_number: int | None) -> Tensors:
-    """Every tensor of the task's state_dict, tied and frozen ones included."""
+    return whole_model(aggregator, name, round_number)[1]
+
+
+def whole_model(aggregator: Aggregator, name: str, round_number: int | None) -> tuple[int, Tensors]:
+    """Its round, and every tensor of the task's state_dict, tied and frozen ones included."""
     with aggregator.database.read() as session:
         job = queries.job_named(session, name)
         kept = queries.kept_models(session, job)
@@ -54,4 +58,4 @@ def export(aggregator: Aggregator, name: str, round_number: int | None) -> Tenso
         models.load(name, job.frozen) if job.frozen else {}
     )
     layout = models.layout(name, job.layout_sha256)
-    return {key: tensors[spec.tied_to or key] for key, spec in layout.items()}
+    return number, {key: tensors[spec.tied_to or key] for key, spec in layout.items()}

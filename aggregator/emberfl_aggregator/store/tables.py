@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from sqlalchemy import JSON, BigInteger, Index, String, UniqueConstraint
 from sqlmodel import Field, SQLModel
 
-from emberfl_shared.protocol import AssignmentKind
+from emberfl_shared.protocol import AssignmentKind, PauseKind
 from emberfl_shared.views import JobState
 
 RoundState = Literal["open", "averaging", "closed", "dropped"]
@@ -44,11 +44,18 @@ class DeviceRow(SQLModel, table=True):
     revoked: bool = False
     quarantined: bool = False
     run: str | None = None
+    other_runs: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # to tell clones by
+    cloned_at: float | None = None  # when a second agent last used its identity
     last_seen: float
     expected_by: float  # It counts as offline from then on.
     battery_percent: float | None = None
     on_mains: bool | None = None
     bandwidth: float | None = None
+    joules_per_byte: float | None = None
+    celsius: int | None = None
+    under_voltage: bool = False
+    pause: PauseKind | None = Field(default=None, sa_type=String)
+    shelf: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # its promoted models
     power_cuts: int = _large()
     crashes: int = _large()
     working_seconds: float = 0
@@ -100,6 +107,18 @@ class JobRow(SQLModel, table=True):
     collected: bool = False  # It has ended, and all that it no longer needs is gone.
 
 
+class PromotionRow(SQLModel, table=True):
+    """The model of this job that devices are to hold."""
+
+    __tablename__ = "promotions"
+
+    job: str = Field(primary_key=True, foreign_key="jobs.name")
+    task: str = Field(index=True)
+    round: int
+    sha256: str
+    size: int = _large()
+
+
 class ParticipantRow(SQLModel, table=True):
     """What is known of one device in one job."""
 
@@ -109,6 +128,7 @@ class ParticipantRow(SQLModel, table=True):
     device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
     step_seconds: float | None = None
     save_seconds: float | None = None
+    joules_per_step: float | None = None
     checkpoint_bytes: int | None = Field(default=None, sa_type=BigInteger)
     failures_in_a_row: int = 0
     rests_until: float = 0

@@ -15,11 +15,18 @@ def upgrade() -> None:
         sa.Column("revoked", sa.Boolean(), nullable=False),
         sa.Column("quarantined", sa.Boolean(), nullable=False),
         sa.Column("run", sa.String(), nullable=True),
+        sa.Column("other_runs", sa.JSON(), nullable=False),
+        sa.Column("cloned_at", sa.Float(), nullable=True),
         sa.Column("last_seen", sa.Float(), nullable=False),
         sa.Column("expected_by", sa.Float(), nullable=False),
         sa.Column("battery_percent", sa.Float(), nullable=True),
         sa.Column("on_mains", sa.Boolean(), nullable=True),
         sa.Column("bandwidth", sa.Float(), nullable=True),
+        sa.Column("joules_per_byte", sa.Float(), nullable=True),
+        sa.Column("celsius", sa.Integer(), nullable=True),
+        sa.Column("under_voltage", sa.Boolean(), nullable=False),
+        sa.Column("pause", sa.String(), nullable=True),
+        sa.Column("shelf", sa.JSON(), nullable=False),
         sa.Column("power_cuts", sa.BigInteger(), nullable=False),
         sa.Column("crashes", sa.BigInteger(), nullable=False),
         sa.Column("working_seconds", sa.Float(), nullable=False),
@@ -118,6 +125,7 @@ def upgrade() -> None:
         sa.Column("device", sa.String(), nullable=False),
         sa.Column("step_seconds", sa.Float(), nullable=True),
         sa.Column("save_seconds", sa.Float(), nullable=True),
+        sa.Column("joules_per_step", sa.Float(), nullable=True),
         sa.Column("checkpoint_bytes", sa.BigInteger(), nullable=True),
         sa.Column("failures_in_a_row", sa.Integer(), nullable=False),
         sa.Column("rests_until", sa.Float(), nullable=False),
@@ -127,6 +135,19 @@ def upgrade() -> None:
     )
     with op.batch_alter_table("participants", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_participants_device"), ["device"], unique=False)
+
+    op.create_table(
+        "promotions",
+        sa.Column("job", sa.String(), nullable=False),
+        sa.Column("task", sa.String(), nullable=False),
+        sa.Column("round", sa.Integer(), nullable=False),
+        sa.Column("sha256", sa.String(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["job"], ["jobs.name"], name=op.f("fk_promotions_job")),
+        sa.PrimaryKeyConstraint("job", name=op.f("pk_promotions")),
+    )
+    with op.batch_alter_table("promotions", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_promotions_task"), ["task"], unique=False)
 
     op.create_table(
         "rounds",
