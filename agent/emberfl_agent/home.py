@@ -11,6 +11,7 @@ import tomli_w
 from pydantic import Field, ValidationError
 
 from emberfl_agent.spool import Spool
+from emberfl_agent.trainer_link import Accelerator
 from emberfl_shared.durable import make_folder, write_durably
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Message, Name
@@ -43,6 +44,7 @@ class TaskSettings(Settings):
 
 class AgentSettings(Settings):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    accelerator: Accelerator = "auto"
     tasks: dict[Name, TaskSettings] = Field(default_factory=dict)
 
 

@@ -30,6 +30,7 @@ class Task(ABC):
     version: str | int = "1"  # A job uses only devices that have the version it began with.
     params: dict[str, Any]  # the job's [params]
     learning_rate: float = 0.01  # the job's
+    device: str = "cpu"  # or "cuda": where the model and each batch are put
 
     def __init__(
         self, params: Mapping[str, Any] | None = None, learning_rate: float | None = None

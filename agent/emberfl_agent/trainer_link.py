@@ -14,6 +14,9 @@ from pydantic import Field, TypeAdapter
 from emberfl_shared.fields import Message
 from emberfl_shared.protocol import Assignment, ErrorKind, Plan, Result
 
+Accelerator = Literal["auto", "cpu", "cuda"]
+GENERATOR_MARK = "generator:"  # begins the digest of a random generator's state
+
 
 class TaskSource(Message):
     task: str  # an installed task's name, `package.module:Class` or `/path/file.py:Class`
@@ -27,6 +30,13 @@ class Packed(Message):
     base: str | None
 
 
+class Watch(Message):
+    """Asks for an `Observed` at every step."""
+
+    cut_step: int
+    await_kill: bool = False  # one step after that one
+
+
 class Work(Message):
     type: Literal["work"] = "work"
     assignment: Assignment
@@ -36,6 +46,8 @@ class Work(Message):
     sealing_secret: str = Field(repr=False)  # hex
     packed: list[Packed]
     threads: int | None
+    accelerator: Accelerator = "cpu"
+    watch: Watch | None = None
 
 
 class Inspect(Message):
@@ -60,6 +72,22 @@ class Stop(Message):
 class Inspected(Message):
     type: Literal["inspected"] = "inspected"
     name: str
+
+
+class Placed(Message):
+    """Sent before CUDA is touched, and again if there turns out to be no GPU."""
+
+    type: Literal["placed"] = "placed"
+    on: Literal["cpu", "cuda"]
+
+
+class Observed(Message):
+    type: Literal["observed"] = "observed"
+    step: int
+    samples: str  # a digest of the step's samples
+    loss: float | None  # the mean so far
+    state: dict[str, str]  # digests by name, at the run's start and at `Watch.cut_step`
+    rereads_differ: bool  # At the end: the same samples, read twice with the same seed.
 
 
 class Started(Message):
@@ -115,7 +143,8 @@ class Failed(Message):
 
 
 Command = Work | Inspect | Replan | Stop
-Report = Inspected | Started | Stepped | Saved | SaveFailed | Finished | Stopped | Failed
+FinalReport = Inspected | Finished | Stopped | Failed
+Report = Placed | Observed | Started | Stepped | Saved | SaveFailed | FinalReport
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])
 

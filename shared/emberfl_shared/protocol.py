@@ -22,10 +22,12 @@ Metrics = Annotated[dict[Label, float], Field(max_length=50)]
 # Only the kind of an error leaves a device: its text could hold file names or samples.
 ErrorKind = Literal[
     "bad_data",
+    "bad_params",
     "crashed",
     "damaged_spool",
     "disk_full",
     "diverged",
+    "gpu_unusable",
     "illegal_instruction",
     "missing_data",
     "missing_package",
@@ -39,10 +41,12 @@ ErrorKind = Literal[
 ]
 ERROR_MEANINGS: dict[ErrorKind, str] = {
     "bad_data": "its data could not be read",
+    "bad_params": "the job's [params] are missing, unknown or wrong; the device's log says which",
     "crashed": "its trainer crashed",
     "damaged_spool": "its spool keeps damaging files",
     "disk_full": "its disk is full",
     "diverged": "training gave NaN or infinite values; try a lower learning_rate",
+    "gpu_unusable": "it is set to train on its GPU, where a test step fails",
     "illegal_instruction": "illegal instruction: its torch was built for a newer processor",
     "missing_data": "its data folder is missing",
     "missing_package": "a package that the task needs is not installed",

@@ -127,6 +127,7 @@ class Errand:
             spool=device.spool.path,
             sealing_secret=device.identity.sealing_secret,
             packed=packed,
+            accelerator=device.settings.accelerator,
             threads=device.settings.threads,
         )
         asking = asyncio.create_task(self._asker.run())

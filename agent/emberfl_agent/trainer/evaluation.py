@@ -53,7 +53,7 @@ def evaluate(
 def _score(learner: Learner, samples: list[Any]) -> dict[str, float]:
     task, model = learner.task, learner.model
     with torch.no_grad():
-        batch = task.collate(samples)
+        batch = learner.batch_of(samples)
         metrics = {name: float(value) for name, value in task.metrics(model, batch).items()}
         if "loss" not in metrics:
             metrics["loss"] = float(task.loss(model, batch))

@@ -32,11 +32,11 @@ def load_task(source: str) -> type[Task]:
     return _checked(getattr(module, class_name), source)
 
 
-def make_task(task_class: type[Task], recipe: Recipe) -> Task:
+def make_task(task_class: type[Task], recipe: Recipe, device: str = "cpu") -> Task:
     """The settings are in place before `__init__` runs, whether or not it calls its base's."""
     settings = {"params": copy.deepcopy(recipe.params), "learning_rate": recipe.learning_rate}
     task = task_class.__new__(task_class)
-    vars(task).update(settings)
+    vars(task).update(settings, device=device)
     accepted = inspect.signature(task_class.__init__).parameters
     arguments = {name: value for name, value in settings.items() if name in accepted}
     task.__init__(**arguments)  # type: ignore[misc]

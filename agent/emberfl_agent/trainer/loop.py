@@ -14,6 +14,7 @@ from emberfl_agent.trainer import state_tree, weights
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.loading import load_task, make_task
 from emberfl_agent.trainer.optimizing import Proximal, optimizer_for
+from emberfl_agent.trainer.placement import CPU, moved
 from emberfl_agent.trainer.samples import Batches, Pins
 from emberfl_agent.trainer.seeding import seed_everything
 from emberfl_shared import codec
@@ -39,19 +40,25 @@ class Snapshot:
 class Learner:
     """A task and its model, which is the same on every device that has the same seed."""
 
-    def __init__(self, task: Task, seed: int) -> None:
+    def __init__(self, task: Task, seed: int, device: torch.device = CPU) -> None:
         seed_everything(seed, "model")
-        self.task = task
+        self.task, self.device = task, device
         self.model = task.model()
         if not isinstance(self.model, nn.Module):
             raise EmberError(f"model() must return a torch.nn.Module, not {type(self.model)}")
         self.layout: Layout = weights.layout_of(self.model)
+        if device != CPU and weights.layout_of(self.model.to(device)) != self.layout:
+            raise EmberError(f"the model's tensors stop sharing memory when moved to {device}")
 
     @classmethod
-    def of(cls, source: str, recipe: Recipe) -> "Learner":
+    def of(cls, source: str, recipe: Recipe, device: torch.device = CPU) -> "Learner":
         task_class = load_task(source)
         seed_everything(recipe.seed, "task")
-        return cls(make_task(task_class, recipe), recipe.seed)
+        return cls(make_task(task_class, recipe, str(device)), recipe.seed, device)
+
+    def batch_of(self, samples: list[Any]) -> Any:
+        batch = self.task.collate(samples)
+        return batch if self.device == CPU else moved(batch, self.device)
 
     def load(self, tensors: Tensors) -> None:
         weights.load_weights(self.model, self.layout, tensors)
@@ -65,10 +72,10 @@ class Learner:
 
     def restore(self, tree: Any, arrays: Tensors) -> None:
         self.load({name: arrays[WEIGHTS + name] for name in changing(self.layout)})
-        unlisted, task_state = state_tree.unflatten(tree, arrays)
+        unlisted, task_state = state_tree.unflatten(tree, arrays, self.device)
         for name, buffer in unlisted.items():
             owner, _, attribute = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, buffer)
+            setattr(self.model.get_submodule(owner), attribute, buffer.to(self.device))
         self.task.load_state_dict(task_state)
 
 
@@ -106,13 +113,14 @@ class StepLoop:
     def mean_loss(self) -> float | None:
         return self._loss_sum / self.steps_done if self.steps_done else None
 
-    def step(self) -> None:
-        task = self.learner.task
+    def step(self) -> list[Any]:
+        """Returns the samples that it used."""
         seed_everything(*self._key, self.steps_done)
-        batch = task.collate(self.batches.at(self.steps_done))
+        samples = self.batches.at(self.steps_done)
+        batch = self.learner.batch_of(samples)
         for parameter in self._parameters:
             parameter.grad = None
-        loss = task.loss(self.learner.model, batch)
+        loss = self.learner.task.loss(self.learner.model, batch)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise EmberError("loss() must return a tensor holding one number, the batch's mean")
         value = loss.item()
@@ -123,6 +131,7 @@ class StepLoop:
         self._optimizer.step()
         self._loss_sum += value
         self.steps_done += 1
+        return samples
 
     def snapshot(self) -> Snapshot:
         if not self.steps_done:  # Building the loop again gives this state.
@@ -138,7 +147,8 @@ class StepLoop:
         """For a new loop that was built with the same pins. Discard the loop if this raises."""
         if snapshot.step:
             self.learner.restore(snapshot.tree["learner"], snapshot.arrays)
-            state = state_tree.unflatten(snapshot.tree["optimizer"], snapshot.arrays)
+            device = self.learner.device
+            state = state_tree.unflatten(snapshot.tree["optimizer"], snapshot.arrays, device)
             self._optimizer.load_state_dict(state)
         self.steps_done, self._loss_sum = snapshot.step, snapshot.loss_sum
 

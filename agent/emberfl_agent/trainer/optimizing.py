@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from emberfl_agent.task import Task
+from emberfl_agent.trainer.placement import moved
 
 
 class TaskOptimizer:
@@ -30,7 +31,12 @@ class TaskOptimizer:
         parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
         for index, saved in state["optimizer"].get("state", {}).items():
             if isinstance(index, int):
-                self._optimizer.state[parameters[index]].update(saved)
+                parameter = parameters[index]
+                loaded = self._optimizer.state[parameter]
+                for key, value in saved.items():
+                    # torch's choice of device stands: it leaves some step counters on the CPU.
+                    device = getattr(loaded.get(key), "device", parameter.device)
+                    loaded[key] = moved(value, device)
 
 
 class PlainSgd:

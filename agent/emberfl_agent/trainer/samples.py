@@ -49,7 +49,7 @@ class Batches:
     def __init__(
         self, task: Task, dataset: Dataset, recipe: Recipe, key: Key, pins: Pins | None
     ) -> None:
-        self._dataset, self._key, self._batch_size = dataset, key, recipe.batch_size
+        self.dataset, self._key, self._batch_size = dataset, key, recipe.batch_size
         self._order: dict[int, Positions] = {}  # of the current epoch
         needed = recipe.steps * recipe.batch_size
         by_id = _positions_by_id(task, dataset)
@@ -85,7 +85,7 @@ class Batches:
         positions = map(int, chain(order[start:], order[:start]))
         samples: list[Any] = []
         while wanted := list(islice(positions, size - len(samples))):
-            found, deleted = read_samples(self._dataset, wanted)
+            found, deleted = read_samples(self.dataset, wanted)
             samples += found
             self._deleted.update(deleted)
         self._require_samples(len(samples))

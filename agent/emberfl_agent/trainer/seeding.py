@@ -14,6 +14,8 @@ def seed_everything(*key: int | str) -> None:
     for_torch, for_python, for_numpy = struct.unpack("<QII", _digest(key))
     # torch.manual_seed also visits every accelerator backend, which takes 100 times as long.
     torch.default_generator.manual_seed(for_torch)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed_all(for_torch)
     random.seed(for_python)
     np.random.seed(for_numpy)
 

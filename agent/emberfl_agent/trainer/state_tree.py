@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from emberfl_agent.trainer.placement import CPU
 from emberfl_agent.trainer.weights import to_array, to_tensor
 from emberfl_shared.errors import EmberError
 from emberfl_shared.tensors import Array, Tensors
@@ -33,7 +34,7 @@ def _flatten(value: object, keep: Callable[[Array], str]) -> Any:
     if isinstance(value, torch.Tensor):
         # Strides are kept because kernels round differently for different memory layouts.
         copy = value.detach().clone()
-        return ["tensor", keep(to_array(copy)), copy.stride()]
+        return ["tensor" if value.is_cpu else "gpu_tensor", keep(to_array(copy)), copy.stride()]
     if isinstance(value, np.ndarray | np.generic):
         return ["array" if isinstance(value, np.ndarray) else "scalar", keep(np.array(value))]
     if value is None or isinstance(value, bool | int | float | str):
@@ -52,19 +53,20 @@ def _flatten(value: object, keep: Callable[[Array], str]) -> Any:
     )
 
 
-def unflatten(node: Any, arrays: Tensors) -> Any:
-    """The result shares no memory with `arrays`."""
+def unflatten(node: Any, arrays: Tensors, device: torch.device = CPU) -> Any:
+    """The result shares no memory with `arrays`. What was on a GPU goes to `device`."""
     if not isinstance(node, list):
         return node
     match node:
-        case ["tensor", name, strides]:
-            source = to_tensor(arrays[name])
-            return torch.empty_strided(source.shape, strides, dtype=source.dtype).copy_(source)
+        case ["tensor" | "gpu_tensor" as tag, name, strides]:
+            source, place = to_tensor(arrays[name]), CPU if tag == "tensor" else device
+            copy = torch.empty_strided(source.shape, strides, dtype=source.dtype, device=place)
+            return copy.copy_(source)
         case ["array", name]:
             return arrays[name].copy()
         case ["scalar", name]:
             return arrays[name][()]
         case ["deque", items, limit]:
-            return deque(unflatten(items, arrays), limit)
-    tag, items = node[0], [unflatten(item, arrays) for item in node[1:]]
+            return deque(unflatten(items, arrays, device), limit)
+    tag, items = node[0], [unflatten(item, arrays, device) for item in node[1:]]
     return _MAPPINGS[tag](dict(items)) if tag in _MAPPINGS else _SEQUENCES[tag](items)

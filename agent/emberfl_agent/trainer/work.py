@@ -10,6 +10,7 @@ import torch
 from emberfl_agent.spool import Spool, SpooledCheckpoint
 from emberfl_agent.task import Dataset
 from emberfl_agent.trainer import weights
+from emberfl_agent.trainer.accelerator import chosen_device
 from emberfl_agent.trainer.checkpoints import CheckpointFormat, UnusableCheckpointError
 from emberfl_agent.trainer.control import Control
 from emberfl_agent.trainer.evaluation import evaluate
@@ -20,11 +21,13 @@ from emberfl_agent.trainer.failures import (
     kind_of,
     reading_data,
 )
+from emberfl_agent.trainer.loading import load_task
 from emberfl_agent.trainer.loop import Learner, StepLoop
 from emberfl_agent.trainer.models import read_models
 from emberfl_agent.trainer.samples import Pins
 from emberfl_agent.trainer.saving import Saver
 from emberfl_agent.trainer.seeding import seed_for_data
+from emberfl_agent.trainer.watching import Watcher
 from emberfl_agent.trainer_link import Report, Started, Stepped, Work
 from emberfl_shared import codec
 from emberfl_shared.durable import read_chunks
@@ -40,9 +43,12 @@ log = logging.getLogger(__name__)
 def carry_out(work: Work, control: Control, send: Callable[[Report], None]) -> Result:
     """Raises StopRequestedError if told to stop. Nothing is sent once this has ended."""
     torch.set_num_threads(work.threads or _DEFAULT_THREADS)
-    run = _Run(work, control, send)
-    kinds = {"initialize": run.initialize, "train": run.train, "evaluate": run.evaluate}
-    result = kinds[work.assignment.kind]()
+    load_task(work.source.task)  # First, so that a failure to import it is not put down to a GPU.
+    kind = work.assignment.kind
+    with chosen_device("cpu" if kind == "initialize" else work.accelerator, send) as device:
+        run = _Run(work, control, send, device)
+        kinds = {"initialize": run.initialize, "train": run.train, "evaluate": run.evaluate}
+        result = kinds[kind]()
     run.folder.save_result(result)
     return result
 
@@ -50,8 +56,10 @@ def carry_out(work: Work, control: Control, send: Callable[[Report], None]) -> R
 class _Run:
     """Task and model are built anew each time, so that no earlier work can leave a trace."""
 
-    def __init__(self, work: Work, control: Control, send: Callable[[Report], None]) -> None:
-        self.work, self.control, self.send = work, control, send
+    def __init__(
+        self, work: Work, control: Control, send: Callable[[Report], None], device: torch.device
+    ) -> None:
+        self.work, self.control, self.send, self.device = work, control, send, device
         self.assignment, self.recipe = work.assignment, work.assignment.recipe
         spool = Spool(work.spool)
         self.folder = spool.work(self.assignment.id)
@@ -114,6 +122,9 @@ class _Run:
     def _run_steps(self, loop: StepLoop, saver: Saver) -> None:
         first = last_saved = loop.steps_done
         busy = next_report = 0.0
+        watcher = self.work.watch and Watcher(self.work.watch, loop, self.send)
+        if watcher:
+            watcher.observe(None)
         while not loop.finished:
             if self.control.stop is not None:
                 saver.wait()
@@ -125,13 +136,15 @@ class _Run:
                 saver.save(loop, self.evaluation, self.step_seconds)
                 last_saved = loop.steps_done
             began = time.perf_counter()
-            loop.step()
+            samples = loop.step()
             now = time.perf_counter()
             busy += now - began
             self.step_seconds = busy / (loop.steps_done - first)
             if now >= next_report:
                 self.send(Stepped(step=loop.steps_done, step_seconds=self.step_seconds))
                 next_report = now + REPORT_SECONDS
+            if watcher:
+                watcher.observe(samples)
 
     def _resume(self, form: CheckpointFormat) -> tuple[StepLoop, SpooledCheckpoint | None]:
         dataset = self._training_data()
@@ -160,7 +173,7 @@ class _Run:
         return StepLoop(self.learner, self.recipe, device, number, self.whole_model, dataset, pins)
 
     def _new_learner(self) -> Learner:
-        learner = Learner.of(self.work.source.task, self.recipe)
+        learner = Learner.of(self.work.source.task, self.recipe, self.device)
         task = learner.task
         if self.assignment.task_version not in (None, str(task.version)):
             raise WorkError(

@@ -1,0 +1,79 @@
+"""Chooses between the GPU and the CPU.
+
+A generic wheel can see a GPU and then fail at its first kernel, even by killing the process. So
+the daemon is told before CUDA is touched, and it is the daemon that falls back to the CPU.
+"""
+
+import faulthandler
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from emberfl_agent.trainer.failures import WorkError
+from emberfl_agent.trainer.optimizing import PlainSgd
+from emberfl_agent.trainer.placement import CPU, moved
+from emberfl_agent.trainer.self_test import SelfTest
+from emberfl_agent.trainer_link import Accelerator, Placed, Report
+
+TEST_SECONDS = 600.0  # The driver may first have to compile the kernels for this GPU.
+
+
+@contextmanager
+def chosen_device(wanted: Accelerator, send: Callable[[Report], None]) -> Iterator[torch.device]:
+    if wanted == "cpu" or not _gpu_is_visible(send):
+        if wanted == "cuda":
+            raise WorkError("gpu_unusable", f"torch {torch.__version__} sees no CUDA GPU")
+        yield CPU
+        return
+    gpu = torch.device("cuda")
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False  # It would pick kernels by timing them.
+    try:
+        require_working(gpu)
+        yield gpu
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
+
+
+@functools.cache
+def require_working(device: torch.device) -> None:
+    task = SelfTest()
+    try:
+        with _dying_if_stuck():
+            model = task.model().to(device)
+            batch = moved(task.collate(task.dataset(Path())), device)
+            task.loss(model, batch).backward()  # type: ignore[no-untyped-call]
+            PlainSgd(model, task.learning_rate).step()
+            # Reading a result waits for the kernels, whose errors surface only then.
+            finite = bool(task.loss(model, batch).isfinite())
+    except Exception as error:
+        raise WorkError("gpu_unusable", f"a test step failed on {device}: {error}") from error
+    if not finite:
+        raise WorkError("gpu_unusable", f"a test step on {device} gave NaN or infinite values")
+
+
+def _gpu_is_visible(send: Callable[[Report], None]) -> bool:
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        return False
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats only with this.
+    send(Placed(on="cuda"))
+    with _dying_if_stuck():
+        visible = torch.cuda.is_available()
+    if not visible:
+        send(Placed(on="cpu"))
+    return visible
+
+
+@contextmanager
+def _dying_if_stuck() -> Iterator[None]:
+    """This timer needs no GIL, which a call that hangs in the driver may be holding."""
+    faulthandler.dump_traceback_later(TEST_SECONDS, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
