@@ -2,11 +2,12 @@
 
 import socket
 from pathlib import Path
+from typing import Literal
 
 import click
 import platformdirs
 
-from emberfl_shared.commands import FOLDER, SETTINGS, Program, log_format_option
+from emberfl_shared.commands import EXISTING_FILE, FOLDER, SETTINGS, Program, log_format_option
 from emberfl_shared.errors import EmberError
 
 home_option = click.option(
@@ -18,6 +19,9 @@ home_option = click.option(
 )
 TASK_HELP = "An installed task's name, file.py:Class or package.module:Class."
 DATA_HELP = "The folder that the task reads."
+REHEARSAL_STEPS = 20
+job_option = click.option("--job", type=EXISTING_FILE, help="A job.toml, for the task's settings.")
+verdict_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
 
 @click.group(cls=Program, context_settings=SETTINGS)
@@ -68,6 +72,88 @@ def run(home: Path, log_format: str) -> None:
 
     logs.configure(log_format)
     run_agent(Home(home))
+
+
+@main.command()
+@home_option
+@click.option("--task", help=f"Try this one in place of those offered. {TASK_HELP}")
+@click.option("--data", type=FOLDER, help=DATA_HELP)
+@job_option
+@verdict_option
+def doctor(
+    home: Path, task: str | None, data: Path | None, job: Path | None, as_json: bool
+) -> None:
+    """Check torch, the tasks and their data, sensors, clock, disk and link.
+
+    Exits with 1 if a check fails. It works before joining, and beside a running agent.
+    """
+    import asyncio
+
+    from emberfl_agent.doctor import examine
+    from emberfl_agent.findings import conclude, show
+    from emberfl_agent.home import Home
+    from emberfl_agent.rehearsal import give_way
+    from emberfl_agent.trainer_link import TaskSource
+    from emberfl_shared.job_spec import JobSpec
+    from emberfl_shared.settings_file import read_settings
+
+    if (task is None) != (data is None):
+        raise click.UsageError("--task and --data go together")
+    source = TaskSource(task=task, data=data) if task and data else None
+    spec = read_settings(JobSpec, job) if job else None
+    findings = []
+
+    async def report() -> None:
+        async for finding in examine(Home(home), source, spec):
+            show(finding, err=as_json)
+            findings.append(finding)
+
+    give_way()
+    asyncio.run(report())
+    conclude(findings, as_json=as_json)
+
+
+@main.command("check-task", epilog=f"TASK: {TASK_HELP}")
+@click.argument("task")
+@click.option("--data", type=FOLDER, required=True, help=DATA_HELP)
+@job_option
+@click.option(
+    "--steps", type=click.IntRange(2, 10**6), help=f"[default: the job's, or {REHEARSAL_STEPS}]"
+)
+@click.option("--threads", type=click.IntRange(1, 1024), help="[default: all cores]")
+@click.option("--accelerator", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+@verdict_option
+def check_task(
+    task: str,
+    data: Path,
+    job: Path | None,
+    steps: int | None,
+    threads: int | None,
+    accelerator: Literal["auto", "cpu", "cuda"],
+    as_json: bool,
+) -> None:
+    """Train TASK straight through and again across a kill, and name any state that is lost.
+
+    Exits with 1 if the two updates differ. It needs no aggregator.
+    """
+    import asyncio
+
+    from emberfl_agent import check_task as checking
+    from emberfl_agent.findings import conclude, show
+    from emberfl_agent.rehearsal import give_way
+    from emberfl_agent.trainer_link import TaskSource
+    from emberfl_shared.job_spec import JobSpec
+    from emberfl_shared.settings_file import read_settings
+
+    usual = JobSpec(name="check-task", task="any", steps=REHEARSAL_STEPS)
+    spec = read_settings(JobSpec, job) if job else usual
+    spec = spec.model_copy(update={"steps": steps or max(spec.steps, 2)})
+    give_way()
+    source = TaskSource(task=task, data=data)
+    findings, cost = asyncio.run(checking.check_task(source, spec, threads, accelerator))
+    for finding in findings:
+        show(finding, err=as_json)
+    conclude(findings, as_json=as_json, **vars(cost))
 
 
 @main.group("task")

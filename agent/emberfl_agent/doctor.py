@@ -1,0 +1,193 @@
+"""`emberfl-agent doctor`. It takes no lock and never checks in, so a running agent is left be."""
+
+import asyncio
+import platform
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from humanize import naturalsize
+
+from emberfl_agent.daemon.agent import Learned
+from emberfl_agent.daemon.link import Link, RefusedError, UnreachableError
+from emberfl_agent.daemon.state_file import StateFile
+from emberfl_agent.findings import Finding, failure
+from emberfl_agent.home import AgentSettings, Home, Membership
+from emberfl_agent.rehearsal import RehearsalError, rehearse, result_of
+from emberfl_agent.trainer_link import Accelerator, Placed, TaskSource
+from emberfl_shared.errors import EmberError
+from emberfl_shared.job_spec import JobSpec
+
+SELF_TEST = TaskSource(task="emberfl_agent.trainer.self_test:SelfTest", data=Path("/"))
+ONE_STEP = {"steps": 1, "evaluation_samples": 20}
+ANY_JOB = JobSpec(name="doctor", task="any").model_copy(update=ONE_STEP)
+PATIENCE_SECONDS = 1800.0  # for one trial; an emulated processor needs minutes
+LINK_SECONDS = 15.0
+LEAST_FREE_BYTES, AMPLE_FREE_BYTES = 16 << 20, 256 << 20
+DAY_SECONDS = 86_400
+
+
+async def examine(
+    home: Home, extra_task: TaskSource | None, job: JobSpec | None
+) -> AsyncIterator[Finding]:
+    try:
+        settings = home.settings()
+    except (EmberError, OSError) as error:
+        settings = AgentSettings()
+        remedy = "Correct the file, and run this as the agent's user. Defaults are used below."
+        yield Finding("settings", "failed", str(error), remedy)
+    yield check_clock(time.time(), Path(__file__).stat().st_mtime)
+    yield check_disk(home.spool.path)
+    yield await _check_link(home)
+    async for finding in _check_training(settings, extra_task, job):
+        yield finding
+
+
+def check_clock(now: float, installed: float) -> Finding:
+    reading = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(now))
+    if now > installed - DAY_SECONDS:
+        return Finding("clock", "ok", f"it reads {reading}")
+    return Finding(
+        "clock",
+        "warning",
+        f"it reads {reading}, which is before emberfl was installed",
+        "Run `timedatectl set-ntp true`. Training hours and public certificates need the time.",
+    )
+
+
+def check_disk(spool: Path) -> Finding:
+    try:
+        folder = next(path for path in (spool, *spool.parents) if path.exists())
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(bytes(4096))
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        return Finding(
+            "disk",
+            "failed",
+            f"cannot write to {spool}: {error.strerror}",
+            "Run this as the agent's user. Replace a card that has turned read-only or is full.",
+        )
+    detail = f"{naturalsize(free, binary=True)} free for {spool}"
+    if free >= AMPLE_FREE_BYTES:
+        return Finding("disk", "ok", detail)
+    remedy = "Free some space: a round needs several times the size of its model."
+    return Finding("disk", "failed" if free < LEAST_FREE_BYTES else "warning", detail, remedy)
+
+
+async def _check_link(home: Home) -> Finding:
+    try:
+        if not home.has_joined():
+            return Finding("link", "skipped", f"no device has joined from {home.path} yet")
+        membership, credential = home.membership(), home.identity().credential
+    except (EmberError, OSError) as error:
+        return Finding("link", "failed", str(error), "Run this as the agent's user, or join again.")
+    learned = StateFile(home.state / "addresses.json", Learned()).value.addresses
+    causes = []
+    for address in dict.fromkeys([*learned, *membership.addresses]):
+        try:
+            await asyncio.wait_for(_knock(membership, address, credential), LINK_SECONDS)
+        except (UnreachableError, asyncio.TimeoutError) as error:
+            causes.append(f"{address}: {str(error) or 'no answer'}")
+        except RefusedError as refusal:
+            remedy = "Join again from a new home, with a token from `emberfl token create`."
+            return Finding("link", "failed", refusal.detail, remedy)
+        else:
+            return Finding("link", "ok", f"{address} knows this device as {membership.name}")
+    remedy = "Check that the aggregator runs, and that the network lets this device reach its port."
+    return Finding("link", "failed", "; ".join(causes), remedy)
+
+
+async def _knock(membership: Membership, address: str, credential: str) -> None:
+    """Asks for work that does not exist, which tests the credential and changes nothing."""
+    path = f"/device/assignments/doctor/checkpoints/{'0' * 64}"
+    async with Link(membership, [address], credential) as link:
+        try:
+            async with link.request("GET", path, expect=()):
+                pass
+        except RefusedError as refusal:
+            if refusal.status not in (404, 410):
+                raise
+
+
+async def _check_training(
+    settings: AgentSettings, extra_task: TaskSource | None, job: JobSpec | None
+) -> AsyncIterator[Finding]:
+    torch = await _trial("torch", SELF_TEST, ANY_JOB, settings.threads, "cpu")
+    yield replace(torch, detail=f"{_torch_build()}: {torch.detail}")
+    tasks = {name: TaskSource(task=t.source, data=t.data) for name, t in settings.tasks.items()}
+    jobs = {job.task: job} if job else {}
+    if extra_task:
+        tasks, jobs = {extra_task.task: extra_task}, {extra_task.task: job} if job else {}
+    if torch.status == "failed":
+        for name in tasks:
+            yield Finding(f"task {name}", "skipped", "torch has to work first")
+        return
+    on = settings.accelerator
+    if on == "cuda" or (on == "auto" and _has_cuda_libraries()):
+        yield (gpu := await _trial("gpu", SELF_TEST, ANY_JOB, settings.threads, on))
+        on = on if gpu.status == "ok" else "cpu"
+    if job and not jobs.keys() & tasks.keys():
+        remedy = "Offer it with `emberfl-agent task add TASK --data DIR`."
+        yield Finding(f"task {job.task}", "failed", "this device does not offer it", remedy)
+    elif not tasks:
+        yield Finding("task", "skipped", "this device offers no task yet")
+    for name, source in tasks.items():
+        spec = jobs[name].model_copy(update=ONE_STEP) if name in jobs else ANY_JOB
+        yield await _trial(f"task {name}", source, spec, settings.threads, on)
+
+
+async def _trial(
+    check: str, source: TaskSource, job: JobSpec, threads: int | None, on: Accelerator
+) -> Finding:
+    async with rehearse(source, job, threads, on) as rehearsal:
+        loaded = False
+        try:
+            await asyncio.wait_for(rehearsal.inspect(), PATIENCE_SECONDS)
+            loaded = True
+            await asyncio.wait_for(rehearsal.initialize(), PATIENCE_SECONDS)
+            reports = await asyncio.wait_for(rehearsal.train("trial"), PATIENCE_SECONDS)
+        except asyncio.TimeoutError:
+            detail = f"no step after {PATIENCE_SECONDS / 60:.0f} minutes"
+            return Finding(check, "failed", detail, "Look for a hung mount, or heavy swapping.")
+        except RehearsalError as error:
+            guessed = loaded and job is ANY_JOB and source is not SELF_TEST
+            return _explain(check, error, may_lack_params=guessed, has_model=rehearsal.has_model)
+        if gpu_failure := rehearsal.supervisor.gpu_failures.get(job.name):
+            detail = f"the CPU is used, as the GPU failed: {gpu_failure.detail}"
+            return replace(failure(check, "gpu_unusable", detail), status="warning")
+    result = result_of(reports)
+    place = next((r.on for r in reversed(reports) if isinstance(r, Placed)), "cpu")
+    samples = "" if source is SELF_TEST else f"{result.samples:,} samples; "
+    return Finding(check, "ok", f"{samples}a step ran on {place} in {result.step_seconds:.3g} s")
+
+
+def _explain(
+    check: str, error: RehearsalError, *, may_lack_params: bool, has_model: bool
+) -> Finding:
+    last_line = error.detail.strip().rpartition("\n")[2]
+    suspicious = error.kind == "task_error" and (not has_model or last_line.startswith("KeyError"))
+    if may_lack_params and (suspicious or error.kind == "bad_params"):
+        remedy = "Run this again with --job job.toml."
+        return Finding(check, "warning", f"it may need a job's [params]: {last_line}", remedy)
+    return failure(
+        check, error.kind, last_line if error.kind == "missing_package" else error.detail
+    )
+
+
+def _torch_build() -> str:
+    """From its files, as importing it may be fatal."""
+    try:
+        return f"{metadata.version('torch')} on {platform.machine()}"
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _has_cuda_libraries() -> bool:
+    spec = find_spec("torch")
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_cuda*")))
