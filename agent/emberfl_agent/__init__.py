@@ -1,5 +1,6 @@
 """The device side of emberfl."""
 
 from emberfl_agent.task import Task
+from emberfl_agent.task_params import BadParamsError, Params
 
-__all__ = ["Task"]
+__all__ = ["BadParamsError", "Params", "Task"]

@@ -8,13 +8,14 @@ from emberfl_cli.commands.job import job
 from emberfl_cli.commands.plan import plan
 from emberfl_cli.commands.serve import serve
 from emberfl_cli.commands.simulate import simulate
+from emberfl_cli.commands.split import split
 from emberfl_shared.commands import SETTINGS, Program
 
 
 @click.group(
     cls=Program,
     context_settings=SETTINGS,
-    commands=[demo, device, fleet, job, plan, serve, simulate, token],
+    commands=[demo, device, fleet, job, plan, serve, simulate, split, token],
 )
 @click.version_option(package_name="emberfl")
 def main() -> None:

@@ -92,12 +92,12 @@ def test_a_task_file_imports_its_siblings(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("minst", "no task named 'minst' is installed; choose from digits, mnist"),
+        ("minst", "no task named 'minst' is installed; choose from digits, images, mnist"),
         ("mine.py", "as in mine.py:MyTask"),
         (f"{__file__}:Plane", "has no 'Plane'; its tasks: Mnist, Plain"),
         (f"{__file__}:Plain", "needs a class attribute `name`"),
         (f"{__file__}:RECIPE", "not a subclass"),
-        ("emberfl_agent.tasks.images:IdxClassifier", "must define model"),
+        ("emberfl_agent.tasks.idx_classifier:IdxClassifier", "must define model"),
     ],
 )
 def test_a_task_that_cannot_load_is_explained(source, message, monkeypatch):

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from torch import nn
 
-from emberfl_agent.tasks.images import CLASSES, IdxClassifier
+from emberfl_agent.tasks.idx_classifier import CLASSES, IdxClassifier
 
 
 class Digits(IdxClassifier):

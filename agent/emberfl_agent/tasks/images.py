@@ -1,73 +1,61 @@
-"""What the built-in tasks share: classifying small grey images from IDX files."""
+"""Classifies pictures that lie in a folder for each class."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from emberfl_agent import Task
-from emberfl_agent.tasks.idx import Bytes, Split, read_split
+from emberfl_agent.tasks.class_folders import IMAGE_SUFFIXES
+from emberfl_agent.tasks.folder_classifier import FolderClassifier
+from emberfl_agent.tasks.image_nets import NETS
+from emberfl_agent.tasks.params import ImageParams
 from emberfl_shared.errors import EmberError
 
-CLASSES = 10
-Batch = tuple[Tensor, Tensor]
+MAX_PIXELS = 50_000_000  # once a JPEG has been scaled down
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+# ImageNet's, which pretrained weights expect.
+_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1) * 255
+_DEVIATION = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1) * 255
 
 
-class Images:
-    """Samples are (float32 image of shape (1, side, side), label). It stays bytes in memory."""
+class Images(FolderClassifier):
+    name = "images"
+    suffixes = IMAGE_SUFFIXES
 
-    def __init__(self, images: Bytes, labels: Bytes, mean: float, deviation: float) -> None:
-        self._images, self._labels = images[:, None], labels
-        self._levels = ((np.arange(256) / 255 - mean) / deviation).astype(np.float32)
+    @functools.cached_property
+    def settings(self) -> ImageParams:
+        return ImageParams.read(self.params)
 
-    def __len__(self) -> int:
-        return len(self._labels)
+    def model(self) -> nn.Module:
+        model = NETS[self.settings.model](len(self.settings.classes))
+        if self.settings.head_only:
+            model.requires_grad_(False).get_submodule("fc").requires_grad_(True)
+        # A CPU convolves and pools faster in this layout.
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model
 
-    def __getitem__(self, position: int) -> tuple[Tensor, int]:
-        image = self._levels.take(self._images[position])
-        return torch.from_numpy(image), int(self._labels[position])
+    def read(self, path: Path, window: int) -> Tensor:
+        try:
+            pixels = _middle_square(path, self.settings.side)
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise errors of many kinds.
+            raise EmberError(str(error)) from error
+        return torch.from_numpy(np.array(pixels)).permute(2, 0, 1).contiguous()
+
+    def expand(self, features: Tensor) -> Tensor:
+        return features.float().sub_(_MEAN).div_(_DEVIATION)
 
 
-class IdxClassifier(Task):
-    side: int
-    mean: float  # of pixels scaled to 0..1
-    deviation: float
-
-    def dataset(self, data_dir: Path) -> Images:
-        images = self._read(Path(data_dir), "train")
-        if images is None:
-            raise EmberError(
-                f"found no train-images-idx3-ubyte and train-labels-idx1-ubyte (gzipped or not) "
-                f"in {data_dir} or its MNIST/raw"
-            )
-        return images
-
-    def validation_dataset(self, data_dir: Path) -> Images | None:
-        return self._read(Path(data_dir), "t10k")
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        images, labels = batch
-        return F.cross_entropy(model(images), labels)
-
-    def metrics(self, model: nn.Module, batch: Batch) -> dict[str, float | Tensor]:
-        images, labels = batch
-        scores = model(images)
-        right = int((scores.argmax(dim=1) == labels).sum())
-        return {"loss": F.cross_entropy(scores, labels), "accuracy": right / len(labels)}
-
-    def _read(self, folder: Path, split: Split) -> Images | None:
-        found = read_split(folder, split)
-        if found is None:
-            return None
-        images, labels = found
-        _, height, width = images.shape
-        if (height, width) != (self.side, self.side):
-            raise EmberError(
-                f"the {split} images in {folder} are {width}x{height} pixels; "
-                f"the {self.name} task needs {self.side}x{self.side}"
-            )
-        if (highest := labels.max(initial=0)) >= CLASSES:
-            raise EmberError(f"the {split} labels in {folder} must be 0 to 9, and one is {highest}")
-        return Images(images, labels, self.mean, self.deviation)
+def _middle_square(path: Path, side: int) -> Image.Image:
+    with Image.open(path, formats=_FORMATS) as opened:
+        opened.draft("RGB", (2 * side, 2 * side))  # A JPEG decodes much faster at a small scale.
+        if opened.width * opened.height > MAX_PIXELS:
+            raise EmberError(f"it has over {MAX_PIXELS:,} pixels")
+        image = ImageOps.exif_transpose(opened) or opened
+        if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.BICUBIC)

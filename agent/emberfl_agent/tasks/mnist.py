@@ -5,7 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from emberfl_agent.tasks.images import CLASSES, IdxClassifier
+from emberfl_agent.tasks.idx_classifier import CLASSES, IdxClassifier
 
 
 class Mnist(IdxClassifier):

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from emberfl_agent.task_params import BadParamsError
 from emberfl_shared.errors import EmberError
 from emberfl_shared.protocol import ErrorKind
 
@@ -30,7 +31,7 @@ class NoSamplesError(WorkError):
 def reading_data() -> Iterator[None]:
     try:
         yield
-    except WorkError:
+    except (WorkError, BadParamsError):
         raise
     except (EmberError, FileNotFoundError, PermissionError) as error:
         raise WorkError("bad_data", str(error)) from error
@@ -39,6 +40,8 @@ def reading_data() -> Iterator[None]:
 def kind_of(error: BaseException) -> ErrorKind:
     if isinstance(error, WorkError):
         return error.kind
+    if isinstance(error, BadParamsError):
+        return "bad_params"
     if isinstance(error, ImportError):
         return "missing_package"
     code = error.errno if isinstance(error, OSError) else None

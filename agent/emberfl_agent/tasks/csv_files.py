@@ -1,0 +1,127 @@
+"""Reads CSV files a block at a time, leaving out torn rows. Needs no torch."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import chardet
+
+from emberfl_agent.tasks import files
+from emberfl_shared.errors import EmberError
+from emberfl_shared.tables import _COMMA, _POINT, _SEPARATORS, Row, _header, column_key
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "inf", "-inf", "infinity"}
+BLOCK_CELLS = 1 << 17
+MAX_LINE = 1 << 20
+_ENCODING_SHOWS_WITHIN = 1 << 20  # bytes
+
+
+def find(data: Path) -> tuple[Path, list[files.File]]:
+    """`data` is one file, or a folder of them. Returns the folder that their names start from."""
+    if data.is_file():
+        return data.parent, [files.File(data.name, files.version_of(data.stat()))]
+    return data, files.walk(data, SUFFIXES)
+
+
+def set_aside(found: Sequence[files.File]) -> set[str]:
+    """The names of `test.csv`, `test/*.csv` and the like, unless there is nothing else."""
+    names = {f.name for f in found if _stem(f.name) in files.HELD_OUT_NAMES}
+    return names if len(names) < len(found) else set()
+
+
+def _stem(name: str) -> str:
+    return name.partition("/")[0].partition(".")[0].casefold()
+
+
+@dataclass
+class CsvFile:
+    path: Path
+    separator: str
+    columns: list[str]  # as `column_key` gives them
+    rows: Iterator[Row]  # below the header
+    decimal: str | None = None  # the mark, once some number has shown it
+
+    def blocks(self, needed: Sequence[str]) -> Iterator[list[Row]]:
+        """The whole rows. Appending to the file changes only the last block."""
+        least = 1 + max(self.columns.index(column_key(name)) for name in needed)
+        size = max(1, BLOCK_CELLS // len(self.columns))
+        while block := list(itertools.islice(self.rows, size)):
+            yield [row for row in block if self._is_whole(row, least)]
+
+    def texts(self, block: Sequence[Row], column: str) -> list[str]:
+        position = self.columns.index(column_key(column))
+        return [cells[position].strip() for _, cells in block]
+
+    def numbers(self, texts: Collection[str]) -> dict[str, float]:
+        """The value of each text that is a number, or NaN for a missing one."""
+        by_point = {text: value for text in texts for value in _POINT.read([text])}
+        by_comma = {text: value for text in texts for value in _COMMA.read([text])}
+        if len(by_point) != len(by_comma):
+            self.decimal = self.decimal or ("." if len(by_point) > len(by_comma) else ",")
+        for text in sorted(by_point.keys() & by_comma.keys()) if self.decimal is None else ():
+            # A spreadsheet that separates cells by commas does not group thousands by points.
+            if by_point[text] != by_comma[text] and (self.separator != "," or "," in text):
+                raise EmberError(
+                    f"{self.path}: {text!r} may mean {by_point[text]:g} or {by_comma[text]:g}; "
+                    "write it without a thousands separator"
+                )
+        missing = {text: float("nan") for text in texts if text.casefold() in MISSING}
+        return (by_comma if self.decimal == "," else by_point) | missing
+
+    def skipping(self, line: int, cause: str, detail: object = "") -> None:
+        files.skipping(f"{self.path}, line {line}", cause, detail)
+
+    def _is_whole(self, row: Row, least: int) -> bool:
+        line, cells = row
+        if len(cells) < least:
+            self.skipping(line, "the row is half written")
+        elif "".join(cells[len(self.columns) :]).strip():
+            self.skipping(line, "the row has more cells than there are columns")
+        elif column_key(cells[0]) != self.columns[0] or not self._is_header(cells):
+            return True
+        return False
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """A logger may write it again each time that it starts."""
+        return [column_key(cell) for cell in cells[: len(self.columns)]] == self.columns
+
+
+@contextmanager
+def open_csv(path: Path, required: Sequence[str]) -> Iterator[CsvFile]:
+    """The header is the first row that names every required column, with any separator."""
+    with path.open("rb") as raw:
+        start = raw.read(_ENCODING_SHOWS_WITHIN)
+    # A power cut can leave a run of zeros in a file, which then looks like no text at all.
+    encoding = chardet.detect(start.replace(b"\0\0\0\0", b""), max_bytes=len(start) or 1)[
+        "encoding"
+    ]
+    encoding = "utf-8" if encoding in (None, "ascii") else encoding
+    refusals = []
+    with path.open(encoding=encoding, errors="replace") as text:
+        for separator in _SEPARATORS:
+            text.seek(0)
+            rows = _rows(path, text, separator)
+            try:
+                columns = _header(path, rows, [column_key(name) for name in required])
+            except EmberError as error:
+                refusals.append(error)
+                continue
+            yield CsvFile(path, separator, columns, rows)
+            return
+    raise min(refusals, key=lambda error: len(str(error)))  # the one that missed least
+
+
+def _rows(path: Path, text: TextIO, separator: str) -> Iterator[Row]:
+    lines = (line.replace("\0", "") for line in iter(lambda: text.readline(MAX_LINE), ""))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    while True:
+        try:
+            yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
+            return
+        except csv.Error as error:
+            files.skipping(f"{path}, line {reader.line_num}", "the row is not CSV", error)

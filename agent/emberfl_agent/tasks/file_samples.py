@@ -1,0 +1,78 @@
+"""Samples that are read from files when a step needs them, and kept within a bound."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from emberfl_agent.tasks import files
+from emberfl_shared.errors import EmberError
+
+_OVERHEAD_BYTES = 1000  # of a tensor and its key
+
+
+class Sample(NamedTuple):
+    file: files.File
+    label: int
+    window: int = 0  # of a long recording
+
+
+class FeatureCache:
+    """Drops what was used longest ago."""
+
+    def __init__(self, megabytes: int) -> None:
+        self._room = megabytes << 20
+        self._kept: OrderedDict[Hashable, Tensor] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        if key in self._kept:
+            self._kept.move_to_end(key)
+            return self._kept[key]
+        features = self._kept[key] = make()
+        self._room -= features.nbytes + _OVERHEAD_BYTES
+        while self._room < 0:
+            self._room += self._kept.popitem(last=False)[1].nbytes + _OVERHEAD_BYTES
+        return features
+
+
+@functools.lru_cache(maxsize=1)
+def cache_for(megabytes: int, _kind_of_features: Hashable) -> FeatureCache:
+    """One for the process, which outlives a round."""
+    return FeatureCache(megabytes)
+
+
+class FileSamples:
+    def __init__(
+        self,
+        folder: Path,
+        samples: Sequence[Sample],
+        cache: FeatureCache,
+        read: Callable[[Path, int], Tensor],
+        expand: Callable[[Tensor], Tensor],
+    ) -> None:
+        """`read` gives a window's features in the compact form that is cached."""
+        self._folder, self._samples = folder, samples
+        self._cache, self._read, self._expand = cache, read, expand
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, position: int) -> tuple[Tensor, int]:
+        file, label, window = self._samples[position]
+        key = (self._folder, file, window)
+        features = self._cache.get(key, lambda: self._features(self._folder / file.name, window))
+        return self._expand(features), label
+
+    def ids(self) -> Iterator[str]:
+        return (f"{sample.file.name}:{sample.window}" for sample in self._samples)
+
+    def _features(self, path: Path, window: int) -> Tensor:
+        try:
+            return self._read(path, window)
+        except EmberError as error:
+            if path.exists():
+                files.skipping(path, "it cannot be read", error)
+            raise FileNotFoundError(path) from error  # So the step takes another sample.

@@ -1,0 +1,66 @@
+"""What `images` and `speech` share: samples from a folder of files for each class."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from emberfl_agent.tasks import class_folders, files
+from emberfl_agent.tasks.classifier import Classifier
+from emberfl_agent.tasks.file_samples import FileSamples, Sample, cache_for
+from emberfl_agent.tasks.params import FolderParams
+from emberfl_shared.errors import EmberError
+
+
+class FolderClassifier(Classifier):
+    suffixes: tuple[str, ...]
+
+    @functools.cached_property
+    @abstractmethod
+    def settings(self) -> FolderParams: ...
+
+    @abstractmethod
+    def read(self, path: Path, window: int) -> Tensor:
+        """Features in a compact form, for the cache. Raises EmberError if the file is bad."""
+
+    @abstractmethod
+    def expand(self, features: Tensor) -> Tensor:
+        """The model's input, from what `read` gave."""
+
+    def windows(self, folder: Path, file: files.File) -> Iterable[int]:
+        return (0,)
+
+    def encode(self, path: Path, window: int = 0) -> Tensor:
+        """The model's input for a file."""
+        return self.expand(self.read(path, window))
+
+    def dataset(self, data_dir: Path) -> FileSamples:
+        self._listed.clear()
+        return self._samples(Path(data_dir), validation=False)
+
+    def validation_dataset(self, data_dir: Path) -> FileSamples:
+        return self._samples(Path(data_dir), validation=True)
+
+    def sample_ids(self, dataset: FileSamples) -> Iterator[str]:
+        return dataset.ids()
+
+    @functools.cached_property
+    def _listed(self) -> dict[Path, dict[bool, list[tuple[files.File, int]]]]:
+        """Validation uses the listing that was made for training."""
+        return {}
+
+    def _samples(self, folder: Path, *, validation: bool) -> FileSamples:
+        if not folder.is_dir():
+            raise EmberError(f"{folder} must be a folder, with a folder in it for each class")
+        if folder not in self._listed:
+            self._listed[folder] = class_folders.divided(folder, self.suffixes, self.settings)
+        samples = [
+            Sample(file, label, window)
+            for file, label in self._listed[folder][validation]
+            for window in self.windows(folder, file)
+        ]
+        kind = (type(self), self.settings.model_dump_json())
+        cache = cache_for(self.settings.cache_megabytes, kind)
+        return FileSamples(folder, samples, cache, self.read, self.expand)

@@ -1,0 +1,85 @@
+"""`emberfl split`."""
+
+from pathlib import Path
+
+import click
+
+from emberfl_cli.commands.common import json_option, print_json
+from emberfl_shared.commands import FOLDER
+
+
+def _names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+@click.command()
+@click.argument("task", type=click.Choice(["table", "images", "speech", "mnist", "digits"]))
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.argument("out", type=FOLDER, required=False)
+@click.option("--devices", type=click.IntRange(1, 10_000), default=10)
+@click.option(
+    "--split",
+    "how",
+    type=click.Choice(["iid", "shards", "dirichlet", "quantity"]),
+    default="iid",
+    help="shards and dirichlet skew the classes, quantity the amounts.",
+)
+@click.option("--shards", type=click.IntRange(1), default=2, help="For each device.")
+@click.option(
+    "--alpha", type=click.FloatRange(0.001, 1e6), default=0.5, help="Less is more skewed."
+)
+@click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--classes", multiple=True, callback=_names, help="A,B,...  [default: all found]")
+@click.option("--other", metavar="CLASS", help="The class of every label that --classes omits.")
+@click.option("--label", metavar="COLUMN", help="A table's column of classes.  [default: label]")
+@click.option("--drop", multiple=True, callback=_names, help="A table's columns to leave unused.")
+@json_option
+def split(
+    task: str,
+    data: Path,
+    out: Path | None,
+    devices: int,
+    how: str,
+    shards: int,
+    alpha: float,
+    seed: int,
+    classes: list[str],
+    other: str | None,
+    label: str | None,
+    drop: list[str],
+    as_json: bool,
+) -> None:
+    """Deal DATA out to a folder for each device in OUT, with a job.toml that suits it.
+
+    Without OUT, only print that job.toml.
+    """
+    from emberfl_cli import render
+    from emberfl_cli.splitting import dealing
+    from emberfl_cli.splitting.source import Choices
+    from emberfl_shared.settings_file import validate
+    from emberfl_simulator.scenario import Training
+
+    if out:
+        dealing.require_empty(out, data)
+    source = dealing.read_source(task, data, Choices(classes, other, label, drop))
+    job, shares = dealing.job_toml(source, devices), []
+    if out:
+        settings = {"data": str(data.absolute()), "split": how, "shards": shards, "alpha": alpha}
+        owners = dealing.owners_of(source, validate(Training, settings), devices, seed)
+        names = [f"device-{n:0{len(str(devices))}}" for n in range(1, devices + 1)]
+        dealing.write_folders(source, owners, names, job, out)
+        for owner, name in enumerate(names):
+            labels = source.labels[(owners == owner) & ~source.held_out].tolist()
+            shares.append({"folder": name, "samples": len(labels), "classes": len(set(labels))})
+    tested = int(source.held_out.sum())
+    if as_json:
+        print_json({"job": job, "samples": len(source.labels) - tested, "devices": shares})
+    elif out:
+        render.figures(list(shares[0]), [list(map(str, share.values())) for share in shares])
+    else:
+        click.echo(job, nl=False)
+    render.say(
+        f"{len(source.labels) - tested:,} samples"
+        + (f", and {tested:,} in a test set" if tested else "")
+        + (f". The job is {out / 'job.toml'}" if out else "")
+    )

@@ -1,0 +1,1 @@
+"""Describes a data set, and deals it out to folders for `emberfl split`."""

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from emberfl_agent.tasks import files
+from emberfl_agent.tasks.file_samples import FeatureCache
+from emberfl_agent.tasks.images import Images
+from emberfl_agent.trainer.weights import layout_of
+from emberfl_shared.layout import changing
+from tests.support.built_in import accuracy_after, resumes_exactly_after, times_named
+from tests.support.trainer import Job, result_of
+
+PARAMS = {"classes": ["red", "blue"], "size": 16, "validation": 0.25}
+
+
+def paint(folder, numbers):
+    for label, channel in (("red", 0), ("blue", 2)):
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        for number in numbers:
+            pixels = np.random.default_rng(number).integers(0, 128, (20, 24, 3), np.uint8)
+            pixels[..., channel] += 100
+            Image.fromarray(pixels).save(folder / label / f"{number}.jpg")
+
+
+def sides(data, **params):
+    task = Images(PARAMS | params)
+    return [set(found.ids()) for found in (task.dataset(data), task.validation_dataset(data))]
+
+
+@pytest.fixture
+def data(tmp_path):
+    paint(tmp_path / "data", range(20))
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("model", ["lenet", "alexnet"])
+def test_it_learns(tmp_path, data, model):
+    params = PARAMS | {"model": model}
+    job = Job(tmp_path / "spool", "images", data, params=params, learning_rate=0.01)
+    assert accuracy_after(job, rounds=1) == 1
+
+
+def test_pictures_that_arrive_during_a_cut_wait_a_round(tmp_path, data):
+    job = Job(tmp_path / "spool", "images", data, params=PARAMS, steps=30)
+    training, validation = sides(data)
+    assert resumes_exactly_after(job, lambda: paint(data, range(100, 120)))
+    more_training, more_validation = sides(data)
+    assert training < more_training and validation < more_validation
+    assert not more_training & more_validation
+
+
+def test_bad_files_are_named_once_and_the_round_goes_on(tmp_path, data, caplog):
+    whole = (data / "red/0.jpg").read_bytes()
+    bad = {"red/half.jpg": whole[:-60], "red/text.png": b"no", "red/empty.jpg": b""}
+    bad |= {"red/.DS_Store": b"\0", "red/a.jpg.part": whole, "loose.jpg": whole}
+    for name, content in bad.items():
+        (data / name).write_bytes(content)
+    (data / "green").mkdir()
+    (data / "green/1.jpg").write_bytes(whole)
+    (data / "red/loop").symlink_to(data)
+    job = Job(tmp_path / "spool", "images", data, params=PARAMS | {"validation": 0})
+    for number in (1, 2):
+        assert result_of(job.work(f"round-{number}", round=number)).skipped_samples == 2
+    assert [times_named(caplog, name) for name in [*bad, "'green'"]] == [1] * 7
+    (data / "red/half.jpg").write_bytes(whole)
+    assert result_of(job.work("mended", round=3)).skipped_samples == 1
+
+
+def test_a_flood_of_stray_files_does_not_flood_the_log(caplog):
+    for number in range(3 * files.MAX_NAMED):
+        files.skipping(f"\x1b{number}.json", "it is part of a flood")
+    assert len(caplog.messages) == files.MAX_NAMED + 1
+    assert "not named" in caplog.messages[-1] and "\x1b" not in caplog.messages[0]
+
+
+def test_a_device_that_lacks_a_class_agrees_on_the_others(data):
+    (data / "blue").rename(data / "Blue")
+    found = Images(PARAMS | {"classes": ["green", "blue"]}).dataset(data)
+    assert {found[n][1] for n in range(len(found))} == {1}
+
+
+def test_a_test_folder_is_the_validation_set_and_train_may_be_a_class(tmp_path):
+    paint(tmp_path / "train", range(3))
+    paint(tmp_path / "val", range(1))
+    (tmp_path / "train/red").rename(tmp_path / "train/train")
+    training, validation = sides(tmp_path, classes=["train", "blue"])
+    assert len(training) == 6 and validation == {"val/blue/0.jpg:0"}
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "I;16", "turned"])
+def test_the_same_picture_saved_another_way(tmp_path, mode):
+    grey = Image.linear_gradient("L").resize((32, 32))
+    grey.convert("RGB").save(tmp_path / "plain.png")
+    exif = Image.Exif()
+    if mode == "turned":
+        other, exif[0x0112] = grey.rotate(90), 6
+    elif mode == "I;16":
+        other = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    else:
+        other = grey.convert(mode)
+    other.save(tmp_path / "other.png", exif=exif)
+    task = Images(PARAMS)
+    assert torch.equal(task.encode(tmp_path / "other.png"), task.encode(tmp_path / "plain.png"))
+
+
+def test_resnet18_has_the_published_tensors_and_only_its_head_travels():
+    params = {"classes": list(range(1000)), "model": "resnet18", "head_only": True}
+    model = Images(params).model()
+    assert sum(parameter.numel() for parameter in model.parameters()) == 11_689_512
+    layout = layout_of(model)
+    assert len(layout) == 122 and layout["layer2.0.downsample.0.weight"].shape == (128, 64, 1, 1)
+    assert set(changing(layout)) == {"fc.weight", "fc.bias"}
+
+
+def test_the_cache_keeps_what_was_used_last_within_its_bound():
+    cache, made = FeatureCache(megabytes=1), []
+    for key in "abacab":
+        cache.get(key, lambda key=key: made.append(key) or torch.zeros(100_000))
+    assert made == list("abcb")
