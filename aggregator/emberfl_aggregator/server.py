@@ -20,6 +20,7 @@ from emberfl_aggregator.service.context import Aggregator, Pace
 from emberfl_shared.durable import make_folder, write_durably
 from emberfl_shared.errors import EmberError
 from emberfl_shared.logs import event
+from emberfl_shared.service_manager import keep_notified
 from emberfl_shared.trust import PROFILE_FILE, Profile, new_secret
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,9 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         gc.freeze()  # Start-up objects live for ever, and scanning them delays requests.
         renewing = asyncio.create_task(self._renew_daily())
+        notifying = asyncio.create_task(keep_notified())
         await super().main_loop()
+        notifying.cancel()
         renewing.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
