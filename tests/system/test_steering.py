@@ -71,3 +71,14 @@ def test_failures_name_the_device_and_the_cause_and_pass_when_mended(fleet):
     stored = b"".join(path.read_bytes() for path in fleet.aggregator.state.glob("emberfl.db*"))
     assert b"a bug in the task" not in stored
     assert str(data).encode() not in stored
+
+
+def test_a_first_round_gets_a_real_plan_and_a_pause_uploads_a_local_save(fleet):
+    agent = fleet.add("a")
+    fleet.submit(steps=100_000, deadline="10h", params={"step_seconds": 0.01})
+    wait_for(lambda: fleet.device("a").miss_probability is not None)
+    assert fleet.device("a").interval > 100
+
+    fleet.client.steer_job("job", "pause")
+    wait_for(lambda: events(agent, "stopped"))
+    assert events(agent, "uploaded")[-1]["step"] == events(agent, "saved")[-1]["step"] > 0

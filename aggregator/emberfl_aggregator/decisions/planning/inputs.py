@@ -58,4 +58,4 @@ class Position:
     saved_step: int
     uploaded_step: int
     seconds_left: float
-    up_seconds: float | None = None  # since the device's last fault
+    up_seconds: float | None = None  # since the device's last fault; no rule uses it

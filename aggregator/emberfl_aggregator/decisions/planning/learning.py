@@ -10,25 +10,26 @@ from typing import Any, NamedTuple
 from emberfl_aggregator.decisions.planning.inputs import Risk
 
 # A new fleet is taken to have had one fault in this much work, the rate of Kim & Lee's Table 2,
-# and to have lost a spool to it. Until one returns, devices are taken to be off for a minute.
+# and to have lost a spool to it.
 PRIOR_SECONDS = 12 * 3600.0
-PRIOR_DOWNTIME = 60.0
 
-# How many of a device's own faults or returns weigh as much as the fleet's record.
-FLEET_FAULTS = 1.0
-FLEET_RETURNS = 6.0
+# How many of a device's own faults, long outages or restarts weigh as much as the fleet's record.
+FLEET_FAULTS = 1.5
+FLEET_OUTAGES = 4.0
+FLEET_RESTARTS = 6.0
 
 # The past fades with each fault and not with time, so that rare faults are not forgotten.
 KEPT_PER_FAULT = 1 - 1 / 500
 RECENT_KEPT_PER_FAULT = 1 - 1 / 16
 
 DOWNTIME_BINS = 20  # Bin i holds downtimes of about 2^i seconds; the last, days and longer.
-QUANTILES = 24
+FIRST_LONG_BIN = 10  # An outage is long from 12 minutes on.
+QUANTILES = 48
+_PRIOR_LAW = (0.0,) * 6 + (1.0,) * (DOWNTIME_BINS - 6)  # Until one returns: a minute.
 KEPT_PER_RETURN = 1 - 1 / 2000
-# The downtimes that plans use follow the counts only once these have drifted so far, and a device
-# needs so many returns for a law of its own. Until then similar devices share the planner's tables.
-DRIFT = 0.03
-OWN_RETURNS = 50
+# The law that plans use follows the counts only once they have drifted this far. Otherwise each
+# return would make the planner's tables stale.
+DRIFT = 0.025
 
 
 class History(NamedTuple):
@@ -75,8 +76,8 @@ class History(NamedTuple):
     def was_down(self, seconds: float) -> "History":
         downtimes = [weight * KEPT_PER_RETURN for weight in self.downtimes]
         downtimes[_bin(seconds)] += 1
-        total, settled = sum(downtimes), self.settled_downtimes
-        shares = [below / total for below in accumulate(downtimes)]
+        totals, settled = list(accumulate(downtimes)), self.settled_downtimes
+        shares = [below / totals[-1] for below in totals]
         if not settled or max(map(abs, map(sub, shares, settled))) > DRIFT:
             settled = tuple(shares)
         return History(*self[:4], tuple(downtimes), settled, *self[6:])
@@ -93,35 +94,54 @@ class History(NamedTuple):
 
 
 def learn(own: History, fleet: History) -> Risk:
+    """Long outages have their own rate, as a device's flickers say little about them."""
     fleet_rate = (fleet.faults + 1) / (fleet.seconds + PRIOR_SECONDS)
+    law = fleet.settled_downtimes or _PRIOR_LAW
+    fleet_long = _long_share(fleet, 0.0)
+    own_long = _long_share(own, fleet_long)
+    brief_rate = _rate(
+        own.recent_faults * (1 - own_long),
+        own.recent_seconds,
+        fleet_rate * (1 - fleet_long),
+        FLEET_FAULTS,
+    )
+    long_rate = _rate(own.faults * own_long, own.seconds, fleet_rate * fleet_long, FLEET_OUTAGES)
     fleet_restart = fleet.restart_seconds / fleet.restarts if fleet.restarts else 0.0
     fleet_loss = (fleet.spools_lost + 1) / (fleet.spools_seen + 1)
     return Risk(
-        fault_rate=(own.recent_faults + FLEET_FAULTS)
-        / (own.recent_seconds + FLEET_FAULTS / fleet_rate),
-        downtimes=_downtimes(own, fleet),
+        fault_rate=brief_rate + long_rate,
+        downtimes=_quantiles(law, _coarse(QUANTILES * long_rate / (brief_rate + long_rate))),
         restart_seconds=(own.restart_seconds + fleet_restart) / (own.restarts + 1),
-        spool_loss=(own.spools_lost + FLEET_RETURNS * fleet_loss)
-        / (own.spools_seen + FLEET_RETURNS),
+        spool_loss=(own.spools_lost + FLEET_RESTARTS * fleet_loss)
+        / (own.spools_seen + FLEET_RESTARTS),
     )
+
+
+def _long_share(history: History, default: float) -> float:
+    returns = sum(history.downtimes)
+    return sum(history.downtimes[FIRST_LONG_BIN:]) / returns if returns else default
+
+
+def _rate(faults: float, seconds: float, fleet_rate: float, weight: float) -> float:
+    """The mean of a gamma prior around the fleet's rate, after seeing the device's faults."""
+    return fleet_rate * (faults + weight) / (fleet_rate * seconds + weight)
 
 
 def _bin(seconds: float) -> int:
     return round(min(math.log2(max(seconds, 1)), DOWNTIME_BINS - 1))
 
 
-def _downtimes(own: History, fleet: History) -> tuple[float, ...]:
-    """The fleet's law, stretched by as many doublings as the device's own returns bear out."""
-    if not fleet.settled_downtimes:
-        return (PRIOR_DOWNTIME,)
-    returns = sum(own.downtimes)
-    if returns >= OWN_RETURNS:
-        return _quantiles(own.settled_downtimes, 0)
-    longer = sum(fleet.settled_downtimes) - sum(own.settled_downtimes)  # in mean doublings
-    return _quantiles(fleet.settled_downtimes, int(longer * returns / (returns + FLEET_RETURNS)))
+def _coarse(count: float) -> int:
+    """To within a seventh, so that similar devices share the planner's tables."""
+    return round(QUANTILES * 0.75 ** round(math.log(count / QUANTILES, 0.75))) if count > 0 else 0
 
 
 @lru_cache(maxsize=1024)
-def _quantiles(shares: tuple[float, ...], doublings: int) -> tuple[float, ...]:
-    bins = (bisect_left(shares, (i + 0.5) / QUANTILES) for i in range(QUANTILES))
-    return tuple(2.0 ** (index + doublings) for index in bins)
+def _quantiles(law: tuple[float, ...], long: int) -> tuple[float, ...]:
+    """The fleet's law, reweighted so that `long` of the quantiles are long outages."""
+    split, brief = law[FIRST_LONG_BIN - 1], QUANTILES - long
+    shares = [split * (i + 0.5) / brief for i in range(brief)]
+    shares += [split + (1 - split) * (i + 0.5) / long for i in range(long)]
+    bins = [bisect_left(law, share) for share in shares]
+    # The law may be from before the first long outage.
+    return tuple(2.0 ** max(b, FIRST_LONG_BIN * (i >= brief)) for i, b in enumerate(bins))

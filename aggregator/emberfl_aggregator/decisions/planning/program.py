@@ -88,8 +88,9 @@ def _backwards(
     ahead = np.zeros((2, len(gaps), len(spans), CELLS + 1))
     each_move, each_gap = np.arange(len(spans)), np.arange(len(gaps))[:, None]
     cells, bias = np.arange(CELLS + 1), 1 + _TIE_BREAK * np.arange(len(spans) + 1)[:, None]
-    # Elsewhere the grid's own error is the larger one.
-    reconsiders = stage == 1 and len(gaps) == 1 and not model.fixed_interval
+    # It doubles the time, so it is left out where a grid or a learned law brings a larger error.
+    exact = stage == 1 and len(gaps) == 1 and len(set(model.outages)) == 1
+    reconsiders = exact and not model.fixed_interval
     for left in range(1, stages + 1):
         here = options[left]
         chosen = (here[_COST] * bias).argmin(axis=1)
