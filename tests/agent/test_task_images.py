@@ -104,6 +104,12 @@ def test_the_same_picture_saved_another_way(tmp_path, mode):
     assert torch.equal(task.encode(tmp_path / "other.png"), task.encode(tmp_path / "plain.png"))
 
 
+@pytest.mark.parametrize("model", ["lenet", "alexnet", "resnet18"])
+def test_any_size(model):
+    net = Images(PARAMS | {"model": model, "size": 75}).model()
+    assert net(torch.zeros(2, 3, 75, 75)).shape == (2, 2)
+
+
 def test_resnet18_has_the_published_tensors_and_only_its_head_travels():
     params = {"classes": list(range(1000)), "model": "resnet18", "head_only": True}
     model = Images(params).model()

@@ -75,6 +75,7 @@ def test_rows_that_are_appended_during_a_cut_wait_a_round(tmp_path, data):
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.rstrip().encode(),
         CLEAN.upper().encode(),
+        CLEAN.replace("ok", "ok.").replace("20", "\uff12\uff10").encode(),
         CLEAN.replace(",", ";").replace("1234.5", "1.234,5").encode(),
         CLEAN.replace(",", "\t").encode(),
         CLEAN.replace("1234.5", '"1,234.5"').replace("\n,", "\nN/A,").encode(),
@@ -87,6 +88,11 @@ def test_rows_that_are_appended_during_a_cut_wait_a_round(tmp_path, data):
 def test_a_file_as_people_save_it(tmp_path, content):
     (tmp_path / "log.csv").write_bytes(content)
     assert samples(tmp_path / "log.csv") == EXPECTED
+
+
+def test_negative_numbers_as_accounts_write_them(tmp_path):
+    (tmp_path / "log.csv").write_text(HEADER + "-1.5,run,ok\n(1.5),run,ok\n1.5-,run,ok\n")
+    assert samples(tmp_path) == [([math.asinh(-10.75), 0, 1, 0], 0)] * 3
 
 
 def test_bad_rows_and_files_are_named_once_and_the_round_goes_on(tmp_path, data, caplog):

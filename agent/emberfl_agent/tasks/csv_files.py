@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "inf", "-in
 BLOCK_CELLS = 1 << 17
 MAX_LINE = 1 << 20
 _ENCODING_SHOWS_WITHIN = 1 << 20  # bytes
+_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")  # as accounts write it
 
 
 def find(data: Path) -> tuple[Path, list[files.File]]:
@@ -59,8 +62,9 @@ class CsvFile:
 
     def numbers(self, texts: Collection[str]) -> dict[str, float]:
         """The value of each text that is a number, or NaN for a missing one."""
-        by_point = {text: value for text in texts for value in _POINT.read([text])}
-        by_comma = {text: value for text in texts for value in _COMMA.read([text])}
+        numerals = {text: [_numeral(text)] for text in texts}
+        by_point = {text: value for text in texts for value in _POINT.read(numerals[text])}
+        by_comma = {text: value for text in texts for value in _COMMA.read(numerals[text])}
         if len(by_point) != len(by_comma):
             self.decimal = self.decimal or ("." if len(by_point) > len(by_comma) else ",")
         for text in sorted(by_point.keys() & by_comma.keys()) if self.decimal is None else ():
@@ -114,6 +118,12 @@ def open_csv(path: Path, required: Sequence[str]) -> Iterator[CsvFile]:
             yield CsvFile(path, separator, columns, rows)
             return
     raise min(refusals, key=lambda error: len(str(error)))  # the one that missed least
+
+
+def _numeral(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text)
+    negative = _NEGATIVE.fullmatch(text)
+    return f"-{negative[1] or negative[2]}" if negative else text
 
 
 def _rows(path: Path, text: TextIO, separator: str) -> Iterator[Row]:

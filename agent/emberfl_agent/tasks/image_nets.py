@@ -5,17 +5,18 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 
-def lenet(classes: int) -> nn.Module:
+def lenet(classes: int, side: int) -> nn.Module:
     """LeNet-5 (LeCun et al., 1998), with ReLU and max pooling."""
+    last_pool, left = _pool((side - 4) // 2 - 4, to_about=5)
     return _for_relu(
         conv1=nn.Conv2d(3, 6, 5),
         pool1=nn.MaxPool2d(2),
         relu1=nn.ReLU(),
         conv2=nn.Conv2d(6, 16, 5),
-        pool2=nn.AdaptiveMaxPool2d(5),
+        pool2=last_pool,
         relu2=nn.ReLU(),
         flatten=nn.Flatten(),
-        hidden1=nn.Linear(16 * 5 * 5, 120),
+        hidden1=nn.Linear(16 * left**2, 120),
         relu3=nn.ReLU(),
         hidden2=nn.Linear(120, 84),
         relu4=nn.ReLU(),
@@ -23,8 +24,9 @@ def lenet(classes: int) -> nn.Module:
     )
 
 
-def alexnet(classes: int) -> nn.Module:
+def alexnet(classes: int, side: int) -> nn.Module:
     """AlexNet's five convolutions and three layers (Krizhevsky et al., 2012), for small images."""
+    last_pool, left = _pool(side // 4, to_about=4)
     return _for_relu(
         conv1=nn.Conv2d(3, 32, 3, padding=1),
         pool1=nn.MaxPool2d(2),
@@ -37,16 +39,22 @@ def alexnet(classes: int) -> nn.Module:
         conv4=nn.Conv2d(96, 96, 3, padding=1),
         relu4=nn.ReLU(),
         conv5=nn.Conv2d(96, 64, 3, padding=1),
-        pool5=nn.AdaptiveMaxPool2d(4),
+        pool5=last_pool,
         relu5=nn.ReLU(),
         flatten=nn.Flatten(),
-        hidden1=nn.Linear(64 * 4 * 4, 256),
+        hidden1=nn.Linear(64 * left**2, 256),
         relu6=nn.ReLU(),
         dropout=nn.Dropout(0.5),
         hidden2=nn.Linear(256, 256),
         relu7=nn.ReLU(),
         fc=nn.Linear(256, classes),
     )
+
+
+def _pool(side: int, to_about: int) -> tuple[nn.Module, int]:
+    """And the side that it leaves. Adaptive pooling has no deterministic gradient on CUDA."""
+    kernel = max(1, side // to_about)
+    return nn.MaxPool2d(kernel), side // kernel
 
 
 def _for_relu(**layers: nn.Module) -> nn.Module:
@@ -75,8 +83,8 @@ class _Residual(nn.Module):
         return total.relu_()
 
 
-def resnet18(classes: int) -> nn.Module:
-    """ResNet-18 (He et al., 2016), with the tensor names that published weights have."""
+def resnet18(classes: int, side: int) -> nn.Module:
+    """ResNet-18 (He et al., 2016), for any side, with the tensor names of published weights."""
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False),
         bn1=nn.BatchNorm2d(64),

@@ -30,7 +30,7 @@ class Images(FolderClassifier):
         return ImageParams.read(self.params)
 
     def model(self) -> nn.Module:
-        model = NETS[self.settings.model](len(self.settings.classes))
+        model = NETS[self.settings.model](len(self.settings.classes), self.settings.side)
         if self.settings.head_only:
             model.requires_grad_(False).get_submodule("fc").requires_grad_(True)
         # A CPU convolves and pools faster in this layout.

@@ -16,9 +16,9 @@ _WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0+$")
 
 
 def folded(text: str) -> str:
-    """`Dog` and `dog` are the same value, and so are `1` and `1.0`."""
+    """`Dog.` and `dog` are the same value, and so are `1` and `1.0`."""
     spaced = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return _WHOLE_NUMBER.sub(r"\1", spaced)
+    return _WHOLE_NUMBER.sub(r"\1", spaced.rstrip(".") or spaced)
 
 
 class ClassParams(Params):
