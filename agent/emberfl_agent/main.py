@@ -156,6 +156,19 @@ def check_task(
     conclude(findings, as_json=as_json, **vars(cost))
 
 
+@main.command()
+@home_option
+@verdict_option
+def status(home: Path, as_json: bool) -> None:
+    """Show what the agent is doing and why. Exits with 3 if it is not running."""
+    from emberfl_agent.home import Home
+    from emberfl_agent.status import describe, read_status
+
+    found = read_status(Home(home))
+    click.echo(found.model_dump_json(indent=2) if as_json else describe(found))
+    raise SystemExit(0 if found.running else 3)
+
+
 @main.group("task")
 def task_group() -> None:
     """Change the tasks that this device offers. Restart the agent afterwards."""

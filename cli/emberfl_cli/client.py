@@ -20,7 +20,15 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobChange, JobSpec
 from emberfl_shared.protocol import Problem
 from emberfl_shared.trust import PROFILE_FILE, Profile, default_state_folder
-from emberfl_shared.views import ENDED, DeviceView, JobSummary, JobView, TokenRequest, TokenView
+from emberfl_shared.views import (
+    ENDED,
+    DeviceView,
+    JobSummary,
+    JobView,
+    PromotionView,
+    TokenRequest,
+    TokenView,
+)
 
 T = TypeVar("T")
 POLL_SECONDS = 0.25
@@ -113,9 +121,12 @@ class Client:
     def export(self, name: str, target: Path, round_number: int | None = None) -> None:
         if not target.parent.is_dir():
             raise EmberError(f"the folder {target.parent} does not exist")
-        query = "" if round_number is None else f"?round={round_number}"
-        with self._request("GET", f"/jobs/{_segment(name)}/model{query}") as reply:
+        with self._request("GET", f"/jobs/{_segment(name)}/model{_round(round_number)}") as reply:
             write_durably(target, reply.iter_bytes())
+
+    def promote(self, name: str, round_number: int | None = None) -> PromotionView:
+        path = f"/jobs/{_segment(name)}/promote{_round(round_number)}"
+        return self._call(PromotionView, "POST", path)
 
     def _upload_weights(self, path: Path) -> str:
         if not path.is_file():
@@ -151,6 +162,10 @@ class Client:
 
     def _unreachable(self, cause: str) -> UnreachableError:
         return UnreachableError(f"cannot use the aggregator at {self.profile.url}: {cause}")
+
+
+def _round(number: int | None) -> str:
+    return "" if number is None else f"?round={number}"
 
 
 def _segment(name: str) -> str:

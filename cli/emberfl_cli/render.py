@@ -10,6 +10,7 @@ from rich.text import Text
 from emberfl_shared.commands import printable
 from emberfl_shared.durations import spoken
 from emberfl_shared.plan_views import Forecast, PlanView
+from emberfl_shared.protocol import PAUSE_MEANINGS
 from emberfl_shared.views import DeviceView, JobSummary, JobView, RoundView
 
 out = Console(highlight=False, markup=False, emoji=False)
@@ -33,7 +34,18 @@ Cell = str | Text | None
 def fleet(devices: list[DeviceView]) -> None:
     if not devices:
         return say("No devices yet. Run `emberfl token create`, then `emberfl-agent join` on one.")
-    headings = ("NAME", "STATE", "BATTERY", "LINK", "FAULTS", "JOB", "INTERVAL", "MISS", "WHY")
+    headings = (
+        "NAME",
+        "STATE",
+        "BATTERY",
+        "LINK",
+        "FAULTS",
+        "JOB",
+        "INTERVAL",
+        "MISS",
+        "MODELS",
+        "WHY",
+    )
     return _table(headings, map(_device_row, devices))
 
 
@@ -131,8 +143,26 @@ def _device_row(device: DeviceView) -> Sequence[Cell]:
         device.job,
         interval,
         None if device.miss_probability is None else f"{device.miss_probability:.0%}",
-        Text(printable(device.error), "red") if device.error else device.interval_reason,
+        _models(device),
+        _why(device),
     )
+
+
+def _models(device: DeviceView) -> str:
+    """`digits@3>5` holds round 3 of that job, and is to get round 5."""
+    return " ".join(
+        f"{job}@{device.models.get(job, 'none')}"
+        + (f">{device.models_awaited[job]}" if job in device.models_awaited else "")
+        for job in sorted(device.models | device.models_awaited)
+    )
+
+
+def _why(device: DeviceView) -> Cell:
+    weak_supply = device.under_voltage and device.pause_reason != PAUSE_MEANINGS["under_voltage"]
+    notes = (device.error, device.pause_reason, "under-voltage" if weak_supply else None)
+    if told := "; ".join(filter(None, notes)):
+        return Text(printable(told), "red" if device.error else "yellow")
+    return device.interval_reason
 
 
 def _round_row(round_: RoundView) -> Sequence[Cell]:

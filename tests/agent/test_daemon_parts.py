@@ -1,12 +1,9 @@
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from emberfl_agent.daemon.faults import Faults
-from emberfl_agent.daemon.power import Power, read_power
 
 
 def test_the_boot_tells_a_power_cut_from_a_crash(tmp_path):
@@ -23,24 +20,6 @@ def test_the_boot_tells_a_power_cut_from_a_crash(tmp_path):
         assert counts(Faults(path, boot)) == expected
     path.write_bytes(b"\0" * 9)
     assert counts(Faults(path, "third boot")) == (0, 0)
-
-
-@pytest.mark.parametrize(
-    ("reading", "expected"),
-    [
-        (None, Power()),
-        (FileNotFoundError(), Power()),
-        (SimpleNamespace(percent=110, power_plugged=None), Power(100, None)),
-    ],
-)
-def test_an_unknown_battery_is_normal(monkeypatch, reading, expected):
-    def sensor():
-        if isinstance(reading, Exception):
-            raise reading
-        return reading
-
-    monkeypatch.setattr(psutil, "sensors_battery", sensor)
-    assert read_power() == expected
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The daemon's two loops: one checks in, the other keeps the work in step with the orders."""
+"""The daemon's two main loops: one checks in, the other keeps the work in step with the orders."""
 
 import asyncio
 import logging
@@ -7,16 +7,22 @@ import signal
 
 from pydantic import Field
 
+from emberfl_agent import status
 from emberfl_agent.daemon.device import Device
 from emberfl_agent.daemon.errand import Errand
 from emberfl_agent.daemon.faults import Faults, this_boot
 from emberfl_agent.daemon.link import LONGEST_BACKOFF, Link, RefusedError
+from emberfl_agent.daemon.model_files import ModelFiles
+from emberfl_agent.daemon.power.energy import RESTING, Activity
+from emberfl_agent.daemon.power.watch import PowerWatch
+from emberfl_agent.daemon.promotions import Promotions
 from emberfl_agent.daemon.state_file import StateFile
 from emberfl_agent.daemon.transfers import Transfers
 from emberfl_agent.home import Home, Membership
 from emberfl_shared.fields import Message
 from emberfl_shared.logs import event
 from emberfl_shared.protocol import Assignment, CheckIn, Orders
+from emberfl_shared.service_manager import keep_notified
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +48,14 @@ async def _run(home: Home, membership: Membership) -> None:
     addresses = list(dict.fromkeys([*learned.value.addresses, *membership.addresses]))
     home.spool.drop_unfinished()
     faults = Faults(home.state / "faults.json", this_boot())
+    power = PowerWatch(settings, home.state, faults.counters().brown_outs)
+    await power.look(lambda: None)  # so that the first check-in can already decline
     async with Link(membership, addresses, identity.credential) as link:
+        link.on_bytes = power.count_bytes
         device = Device(
-            membership.name, identity, settings, home.spool, link, Transfers(link), faults
+            membership.name, identity, settings, home.spool, link, Transfers(link), faults, power
         )
-        agent = Agent(device, learned, membership.addresses)
+        agent = Agent(device, home, learned, membership.addresses)
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, agent.stop)
         tasks = ", ".join(settings.tasks) or "no task"
@@ -55,14 +64,20 @@ async def _run(home: Home, membership: Membership) -> None:
 
 
 class Agent:
-    def __init__(self, device: Device, learned: StateFile[Learned], joined_at: list[str]) -> None:
+    def __init__(
+        self, device: Device, home: Home, learned: StateFile[Learned], joined_at: list[str]
+    ) -> None:
         self._device, self._learned, self._joined_at = device, learned, joined_at
+        self._state = home.state
+        self._promotions = Promotions(device, ModelFiles(home.models, home.path))
         self._run_id = secrets.token_hex(6)
         self._orders: Orders | None = None
         self._wanted: Errand | None = None
         self._changed = asyncio.Event()
         self._stopping = False
+        self._refusal: str | None = None
         self._models_by_job: dict[str, list[str | None]] = {}
+        device.power.on_change = self._pauses_changed
 
     def stop(self) -> None:
         self._stopping = True
@@ -70,13 +85,49 @@ class Agent:
 
     async def run(self) -> None:
         loops = [asyncio.create_task(self._check_in_loop()), asyncio.create_task(self._work_loop())]
+        loops.append(asyncio.create_task(keep_notified()))
+        loops.append(asyncio.create_task(self._device.power.run(self._in_a_job, self._activity)))
+        loops.append(asyncio.create_task(self._promotions.run()))
+        loops.append(asyncio.create_task(status.serve(self._state, self._status)))
         try:
             done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()  # A bug ends the process, for its service manager to restart.
         finally:
             for loop in loops:
                 loop.cancel()
+            if data_use := self._device.power.data_use:
+                data_use.save()
             await self._device.supervisor.close()
+
+    def _pauses_changed(self) -> None:
+        self._changed.set()
+        self._device.has_news.set()
+        self._promotions.reconsider()
+
+    def _in_a_job(self) -> bool:
+        return bool(self._orders and self._orders.job_running and not self._device.power.pause)
+
+    def _activity(self) -> Activity | None:
+        errand = self._wanted
+        doing = Activity(bool(errand and errand.training), self._device.transfers.sending)
+        preparing = (errand and not self._device.power.pause) or self._promotions.shelf.awaited
+        return None if doing == RESTING and preparing else doing
+
+    def _status(self) -> status.Status:
+        device, errand, power = self._device, self._wanted, self._device.power
+        return status.Status(
+            name=device.name,
+            running=True,
+            tasks=list(device.settings.tasks),
+            models=self._promotions.shelf.held,
+            aggregator=device.link.addresses[0],
+            link_trouble=self._refusal or device.link.trouble,
+            pauses=power.pauses,
+            work=errand and status.WorkStatus.of(errand.assignment, errand.progress, errand.error),
+            telemetry=device.telemetry(),
+            sensors={name: report.detail for name, report in power.reports.items()},
+            bytes_today=power.data_use.today() if power.data_use else None,
+        )
 
     async def _check_in_loop(self) -> None:
         device = self._device
@@ -90,6 +141,7 @@ class Agent:
                     self._obey(asking.result())
             except RefusedError as refusal:
                 log.error("the aggregator refuses this device: %s", refusal, extra=event("barred"))
+                self._refusal = f"refused: {refusal}"
                 self._orders = self._wanted = None
                 self._changed.set()
                 await asyncio.sleep(LONGEST_BACKOFF)
@@ -101,7 +153,8 @@ class Agent:
         device, orders, errand = self._device, self._orders, self._wanted
         wait, patience = 0.0, 6 * LEAST_SLACK_SECONDS
         if orders and not device.link.in_trouble:
-            wait = orders.heartbeat_seconds if errand else orders.idle_seconds
+            working = errand and not device.power.pause
+            wait = orders.heartbeat_seconds if working else orders.idle_seconds
         if orders:
             patience = wait + max(2 * orders.heartbeat_seconds, LEAST_SLACK_SECONDS)
         message = CheckIn(
@@ -110,13 +163,19 @@ class Agent:
             telemetry=device.telemetry(),
             progress=errand.progress if errand else None,
             error=errand.error if errand else None,
+            pause=device.power.pause,
+            shelf=self._promotions.news(),
             wait_seconds=wait,
         )
-        return await device.link.ask("POST", "/device/check-in", message, Orders, patience)
+        answer = await device.link.ask("POST", "/device/check-in", message, Orders, patience)
+        self._promotions.hear(message.shelf, answer.promotions)
+        return answer
 
     def _obey(self, orders: Orders) -> None:
         link = self._device.link
         link.mark_restored()
+        self._refusal = None
+        self._device.power.keep_pace(orders.heartbeat_seconds)
         link.learn([*orders.addresses, *self._joined_at])
         self._learned.update(addresses=link.addresses)
         self._orders, assignment = orders, orders.assignment
@@ -131,19 +190,22 @@ class Agent:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            if running and (self._stopping or running[0] is not self._wanted):
+            if running and (self._stopping or running[0] is not self._allowed()):
                 await self._call_off(*running)
                 running = None
             if self._stopping:
                 return
             if running is None:
                 await self._tidy()
-                if errand := self._wanted:
+                if errand := self._allowed():
                     self._keep_models_for(errand.assignment)
                     running = (errand, asyncio.create_task(errand.run()))
                     running[1].add_done_callback(lambda _: self._changed.set())
             elif running[1].done():
                 running[1].result()
+
+    def _allowed(self) -> Errand | None:
+        return None if self._device.power.pause else self._wanted
 
     async def _call_off(self, errand: Errand, task: asyncio.Task[None]) -> None:
         may_count = self._orders is not None and errand.assignment.id in self._orders.keep
@@ -158,7 +220,7 @@ class Agent:
     async def _tidy(self) -> None:
         if self._orders:
             self._device.spool.keep_work(self._orders.keep)
-        if not (self._orders and self._orders.job_running):
+        if not self._in_a_job():
             await self._device.supervisor.close()
 
     def _keep_models_for(self, assignment: Assignment) -> None:

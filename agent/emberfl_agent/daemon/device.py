@@ -9,7 +9,7 @@ import psutil
 
 from emberfl_agent.daemon.faults import Faults
 from emberfl_agent.daemon.link import Link
-from emberfl_agent.daemon.power import read_power
+from emberfl_agent.daemon.power.watch import PowerWatch
 from emberfl_agent.daemon.supervisor import Supervisor
 from emberfl_agent.daemon.transfers import Transfers
 from emberfl_agent.home import AgentSettings, Identity
@@ -28,15 +28,20 @@ class Device:
     link: Link
     transfers: Transfers
     faults: Faults
+    power: PowerWatch
     supervisor: Supervisor = field(default_factory=Supervisor)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)  # cuts a held check-in short
 
     def telemetry(self) -> Telemetry:
-        power, counters = read_power(), self.faults.counters()
+        power, counters, bandwidth = self.power, self.faults.counters(), self.transfers.bandwidth
+        joules_per_byte = power.draw.joules_per_byte(bandwidth)
         return Telemetry(
-            battery_percent=power.battery_percent,
-            on_mains=power.on_mains,
-            bandwidth=self.transfers.bandwidth and round(self.transfers.bandwidth),
+            battery_percent=power.battery.percent,
+            on_mains=power.battery.on_mains,
+            celsius=None if power.celsius is None else round(power.celsius),
+            under_voltage=power.under_voltage,
+            bandwidth=bandwidth and round(bandwidth),
+            joules_per_byte=joules_per_byte and float(f"{joules_per_byte:.3g}"),
             spool_in_memory=is_in_memory(self.spool.path),
             **counters.model_dump(include=set(FaultCounters.model_fields)),
         )

@@ -43,7 +43,7 @@ class Errand:
         self.assignment = assignment
         self.progress = Progress(assignment=assignment.id)
         self.error: ErrorKind | None = None
-        self.delivering = False
+        self.training = self.delivering = False
         self._device = device
         self._folder = device.spool.work(assignment.id)
         self._sender = CheckpointSender(device, lambda: self.progress, self._checkpoint_sent)
@@ -67,9 +67,10 @@ class Errand:
         """After `run` has been cancelled: stop the trainer, keeping its work if it may count."""
         for report in await self._device.supervisor.interrupt(save=save):
             self._hear(report)
-        if save and self._held_back:
+        upload = save and "data_cap" not in self._device.power.pauses
+        if upload and self._held_back:
             self._sender.offer(*self._held_back)
-        await self._sender.finish(LAST_UPLOAD_SECONDS if save else 0)
+        await self._sender.finish(LAST_UPLOAD_SECONDS if upload else 0)
 
     async def _until_settled(self) -> None:
         failures = 0
@@ -135,8 +136,10 @@ class Errand:
             async for report in device.supervisor.ask(work):
                 if isinstance(report, Started):
                     device.faults.count_start(time.monotonic() - began, spool_lost)
+                    self.training = True
                 self._hear(report)
         finally:
+            self.training = False
             asking.cancel()
         if isinstance(report, Finished):
             return report.result
@@ -169,7 +172,8 @@ class Errand:
                 if restored:
                     self._asker.ask()
             case Stepped(step=step):
-                self._advance(step=step, step_seconds=report.step_seconds)
+                joules = self._device.power.draw.joules_per_step(report.step_seconds)
+                self._advance(step=step, step_seconds=report.step_seconds, joules_per_step=joules)
                 if self._plan_is_spent():
                     self._asker.ask()
             case Saved(step=step):

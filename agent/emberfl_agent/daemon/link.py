@@ -23,6 +23,8 @@ MessageT = TypeVar("MessageT", bound=Message)
 CONNECT_SECONDS = 15.0
 PATIENCE_SECONDS = 90.0  # for the next byte; a transfer as a whole may take any time
 LONGEST_BACKOFF = 60.0
+# For a data cap: headers and acknowledgements around a call, and TLS, TCP and IP around its bytes.
+BYTES_A_CALL, FRAMING = 700, 1.06
 _NOT_YET_VALID, _EXPIRED = 9, 10  # OpenSSL's X509_V_ERR_CERT_* codes
 
 
@@ -39,6 +41,7 @@ class RefusedError(Exception):
 class Link:
     def __init__(self, trust: Trust, addresses: list[str], credential: str | None) -> None:
         self.addresses = addresses  # The first is the one in use.
+        self.on_bytes: Callable[[int], None] = lambda _: None
         self._extensions = trust.request_extensions()
         self._tls, self._credential = trust.ssl_context(), credential
         self._client = self._new_client()
@@ -54,6 +57,13 @@ class Link:
     @property
     def in_trouble(self) -> bool:
         return bool(self._troubles)
+
+    @property
+    def trouble(self) -> str | None:
+        return "; ".join(sorted(self._troubles)) or None
+
+    def count(self, payload: int) -> None:
+        self.on_bytes(round(payload * FRAMING))
 
     def learn(self, addresses: list[str]) -> None:
         self.addresses = list(dict.fromkeys([self.addresses[0], *addresses]))
@@ -94,7 +104,8 @@ class Link:
     ) -> MessageT:
         async with self.request(method, path, message, expect=(200,), patience=patience) as reply:
             try:
-                return answer.model_validate_json(await reply.aread())
+                self.count(len(await reply.aread()))
+                return answer.model_validate_json(reply.content)
             except ValidationError:
                 raise _foreign(reply) from None
 
@@ -113,6 +124,7 @@ class Link:
         if isinstance(body, Message):
             headers = {"content-type": "application/json"}
             body = body.model_dump_json(exclude_defaults=True).encode()
+        sent = BYTES_A_CALL + len(body or b"")
         try:
             async with client.stream(
                 method,
@@ -122,10 +134,13 @@ class Link:
                 timeout=httpx.Timeout(patience, connect=CONNECT_SECONDS),
                 extensions=self._extensions,
             ) as reply:
+                self.count(sent)
                 if reply.status_code not in expect:
                     raise await _unexpected(reply)
                 yield reply
         except (httpx.HTTPError, ssl.SSLError, UnreachableError) as error:
+            if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout | httpx.WriteError):
+                self.count(sent)
             if self.addresses[0] == address:
                 self.addresses = [*self.addresses[1:], address]
             if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout) and client is self._client:

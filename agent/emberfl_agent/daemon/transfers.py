@@ -22,6 +22,7 @@ _TUS = {"tus-resumable": TUS_VERSION}
 class Transfers:
     def __init__(self, link: Link) -> None:
         self._link = link
+        self.sending = False
         self._bytes = self._seconds = 0.0
         self._part_size, self._largest_part = FIRST_PART, LARGEST_PART
 
@@ -69,6 +70,7 @@ class Transfers:
             async for chunk in reply.aiter_raw():
                 file.write(chunk)
                 file.flush()
+                self._link.count(len(chunk))
                 if (
                     file.tell() - synced >= SYNC_BYTES
                     and time.monotonic() - synced_at > SYNC_SECONDS
@@ -78,7 +80,7 @@ class Transfers:
 
     async def _send_part(self, path: str, part: bytes, offset: int) -> int:
         headers = {"upload-offset": str(offset), "content-type": TUS_CONTENT_TYPE}
-        began = time.monotonic()
+        began, self.sending = time.monotonic(), True
         try:
             reached = await self._offset_after("PATCH", path, part, headers, expect=204)
         except RefusedError as refusal:
@@ -92,6 +94,8 @@ class Transfers:
             # The link may have slowed, or a proxy may hang up on large bodies.
             self._part_size = max(SMALLEST_PART, min(self._part_size, len(part) // 2))
             raise
+        finally:
+            self.sending = False
         self._bytes = self._bytes * _MEMORY + len(part)
         self._seconds = self._seconds * _MEMORY + time.monotonic() - began
         self._part_size = max(SMALLEST_PART, int(self._bytes / self._seconds * PART_SECONDS))

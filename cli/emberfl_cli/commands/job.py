@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from emberfl_shared.views import JobView
 
 name_argument = click.argument("name", metavar="JOB")
+round_option = click.option(
+    "--round", "number", type=click.IntRange(0), help="A kept round.  [default: latest]"
+)
 
 
 @click.group()
@@ -110,11 +113,28 @@ def update(name: str, as_json: bool, **changes: object) -> None:
 @job.command()
 @name_argument
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True)
-@click.option("--round", "number", type=click.IntRange(0), help="A kept round.  [default: latest]")
+@round_option
 def export(name: str, output: Path, number: int | None) -> None:
     """Write the model as a safetensors file that loads with load_state_dict."""
     connect().export(name, output, number)
     click.echo(f"Wrote {output}.", err=True)
+
+
+@job.command()
+@name_argument
+@round_option
+@json_option
+def promote(name: str, number: int | None, as_json: bool) -> None:
+    """Place the model in models/ on every device that offers the job's task."""
+    view = connect().promote(name, number)
+    if as_json:
+        return print_json(view)
+    devices = len(view.held_by) + len(view.awaited_by)
+    return click.echo(
+        f"Promoted round {view.round} of {view.job}. Devices that have it: "
+        f"{len(view.held_by)} of {devices}; follow the rest with `emberfl fleet`.",
+        err=True,
+    )
 
 
 def _report(view: "JobView", as_json: bool) -> None:

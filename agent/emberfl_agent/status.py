@@ -1,0 +1,143 @@
+"""`emberfl-agent status`. A running daemon answers on a private socket, which wears no flash."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import humanize
+from pydantic import Field
+
+from emberfl_agent.daemon.model_files import ModelFiles
+from emberfl_agent.home import Home
+from emberfl_shared.commands import printable
+from emberfl_shared.errors import EmberError
+from emberfl_shared.fields import Message
+from emberfl_shared.protocol import (
+    ERROR_MEANINGS,
+    PAUSE_MEANINGS,
+    Assignment,
+    ErrorKind,
+    PauseKind,
+    Progress,
+    Promotion,
+    Telemetry,
+)
+
+log = logging.getLogger(__name__)
+
+SOCKET = "status.sock"
+PATIENCE_SECONDS = 10.0
+_LONGEST_SOCKET_PATH = 100
+
+
+class WorkStatus(Message):
+    job: str
+    round: int
+    step: int
+    saved_step: int
+    steps: int
+    plan: str
+    error: ErrorKind | None
+
+    @classmethod
+    def of(cls, work: Assignment, progress: Progress, error: ErrorKind | None) -> "WorkStatus":
+        return cls(
+            job=work.job,
+            round=work.round,
+            step=progress.step,
+            saved_step=progress.saved_step,
+            steps=work.recipe.steps,
+            plan=work.plan.reason,
+            error=error,
+        )
+
+
+class Status(Message):
+    name: str
+    running: bool
+    tasks: list[str]
+    models: list[Promotion]
+    # The rest is known only while it runs.
+    aggregator: str | None = None
+    link_trouble: str | None = None
+    pauses: list[PauseKind] = Field(default_factory=list)
+    work: WorkStatus | None = None
+    telemetry: Telemetry | None = None
+    sensors: dict[str, str] = Field(default_factory=dict)
+    bytes_today: int | None = None  # counted only under a cap
+
+
+async def serve(state: Path, snapshot: Callable[[], Status]) -> None:
+    """Until it is cancelled. The caller holds the home's lock, so an old socket is a leftover."""
+
+    def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(snapshot().model_dump_json().encode())
+        writer.close()
+
+    with ExitStack() as stack:
+        try:
+            with _address(state) as address:
+                stack.callback((await asyncio.start_unix_server(answer, address)).close)
+            stack.callback((state / SOCKET).unlink, missing_ok=True)
+            (state / SOCKET).chmod(0o600)
+        except OSError as error:
+            log.warning("`emberfl-agent status` will not see this agent: %s", error)
+        await asyncio.Event().wait()
+
+
+def read_status(home: Home) -> Status:
+    name = home.membership().name
+    try:
+        with _address(home.state) as address, socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(PATIENCE_SECONDS)
+            connection.connect(address)
+            with connection.makefile("rb") as answer:
+                return Status.model_validate_json(answer.read())
+    except TimeoutError:
+        raise EmberError("the agent is running, but does not answer; restart it") from None
+    except (FileNotFoundError, ConnectionError):
+        models = ModelFiles(home.models, home.path).held()
+        return Status(name=name, running=False, tasks=list(home.settings().tasks), models=models)
+
+
+def describe(status: Status) -> str:
+    rows = [(status.name, _state(status)), ("tasks", ", ".join(status.tasks) or "none")]
+    if status.aggregator:
+        trouble = f" ({status.link_trouble})" if status.link_trouble else ""
+        rows.append(("aggregator", status.aggregator + trouble))
+    if work := status.work:
+        steps = f"step {work.step} of {work.steps}, saved at {work.saved_step}"
+        rows += [("work", f"{work.job}, round {work.round}: {steps}"), ("plan", work.plan)]
+        if work.error:
+            rows.append(("error", ERROR_MEANINGS[work.error]))
+    rows += status.sensors.items()
+    if counted := status.telemetry:
+        rows.append(("faults", f"{counted.power_cuts} by power cut, {counted.crashes} by crash"))
+    if status.bytes_today is not None:
+        rows.append(("data today", humanize.naturalsize(status.bytes_today)))
+    rows += [("model", f"{p.job}, round {p.round} ({p.sha256[:12]})") for p in status.models]
+    width = max(len(label) for label, _ in rows)
+    return printable("\n".join(f"{label:{width}}  {text}" for label, text in rows))
+
+
+def _state(status: Status) -> str:
+    if not status.running:
+        return "not running"
+    if status.pauses:
+        return "paused: " + "; ".join(PAUSE_MEANINGS[kind] for kind in status.pauses)
+    return "working" if status.work else "idle"
+
+
+@contextmanager
+def _address(state: Path) -> Iterator[str]:
+    """A socket's path has a short limit, which a way through the open folder keeps to."""
+    folder = os.open(state, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        short = len(bytes(state / SOCKET)) <= _LONGEST_SOCKET_PATH
+        yield str(state / SOCKET) if short else f"/proc/self/fd/{folder}/{SOCKET}"
+    finally:
+        os.close(folder)
