@@ -79,7 +79,7 @@ def survey(python: str | Path, user: str = "") -> Python:
     except (OSError, subprocess.CalledProcessError) as error:
         raise InstallError(f"cannot run {python}; name another with --python") from error
     packages = found["packages"]
-    places = [packages["torch"][1]] if "torch" in packages else []
+    places = [place for _, place in packages.values()] if "torch" in packages else []
     links = [p for p in dict.fromkeys(found["own"] + places) if p not in found["system"]]
     versions = {name: version for name, (version, _) in packages.items()}
     return Python(found["executable"], found["version"], found["machine"], versions, links)
@@ -94,7 +94,7 @@ def find_python(choices: Choices, caller: str) -> tuple[Python, str]:
             "upgrade the system (to JetPack 6, say) or name another with --python"
         )
     accounts = {account.pw_name for account in pwd.getpwall()}
-    for user in (caller, choices.owner):
+    for user in () if choices.torch else (caller, choices.owner):
         if user in accounts and "torch" in (theirs := survey(python, user)).versions:
             return theirs, user if theirs != plain else ""
     return plain, ""
@@ -160,7 +160,13 @@ def build(root: Path, source: str, choices: Choices, caller: str) -> Path:
         (packages / "device.pth").write_text("".join(f"{link}\n" for link in python.links))
         (work / "pins.txt").write_text("\n".join(pins(python.versions)))
         extras = ",".join(filter(None, ["train", choices.extras]))
-        _pip(release, "install", "--constraint", work / "pins.txt", f"{wheel}[{extras}]")
+        try:
+            _pip(release, "install", "--constraint", work / "pins.txt", f"{wheel}[{extras}]")
+        except InstallError as error:
+            raise InstallError(
+                f"{error}. If over a conflict: it was held to {', '.join(pins(python.versions))}"
+                ", so install what is missing for that torch yourself, or give --torch"
+            ) from None
         _complete(release, record)
     shutil.rmtree(work)
     return release
