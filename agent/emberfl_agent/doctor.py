@@ -13,10 +13,11 @@ from pathlib import Path
 
 from humanize import naturalsize
 
+from emberfl_agent.daemon import power
 from emberfl_agent.daemon.agent import Learned
 from emberfl_agent.daemon.link import Link, RefusedError, UnreachableError
 from emberfl_agent.daemon.state_file import StateFile
-from emberfl_agent.findings import Finding, failure
+from emberfl_agent.findings import Finding, Status, failure
 from emberfl_agent.home import AgentSettings, Home, Membership
 from emberfl_agent.rehearsal import RehearsalError, rehearse, result_of
 from emberfl_agent.trainer_link import Accelerator, Placed, TaskSource
@@ -43,6 +44,9 @@ async def examine(
         yield Finding("settings", "failed", str(error), remedy)
     yield check_clock(time.time(), Path(__file__).stat().st_mtime)
     yield check_disk(home.spool.path)
+    for sensor in power.probe(settings):
+        status: Status = "ok" if sensor.ok else "failed"
+        yield Finding(f"sensor {sensor.name}", status, sensor.detail, sensor.remedy)
     yield await _check_link(home)
     async for finding in _check_training(settings, extra_task, job):
         yield finding

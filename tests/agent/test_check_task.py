@@ -1,0 +1,76 @@
+"""`emberfl-agent check-task` names what a kill loses, and accuses nothing else."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.fleet import TASKS, run
+from tests.support.samples import write_samples
+
+FLAWED = TASKS.with_name("flawed.py")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def check(task, data, *options):
+    done = run("emberfl-agent", "check-task", task, "--data", data, "--json", *options)
+    verdict = json.loads(done.stdout)
+    assert done.returncode == (not verdict["ok"]), done.stderr
+    return verdict
+
+
+def having(verdict, status):
+    return [finding for finding in verdict["findings"] if finding["status"] == status]
+
+
+def test_the_example_of_the_docs_passes(tmp_path):
+    for label in ("normal", "worn"):
+        (tmp_path / label).mkdir()
+        for number, window in enumerate(np.random.default_rng(0).normal(size=(30, 128))):
+            np.save(tmp_path / label / f"{number}.npy", window)
+    task = f"{EXAMPLES}/own_task.py:Vibration"
+    verdict = check(task, tmp_path, "--job", EXAMPLES / "own_job.toml")
+    assert verdict["findings"] == having(verdict, "ok")
+    assert verdict["step_seconds"] > 0 and verdict["checkpoint_bytes"] > 128 * 64
+
+
+def test_each_piece_of_lost_state_is_named(tmp_path):
+    update, *state = having(check(f"{FLAWED}:Forgetful", tmp_path), "failed")
+    assert "2 of 2 tensors differ" in update["detail"] and "0.weight" in update["detail"]
+    named = {finding["detail"].split()[0]: finding["remedy"] for finding in state}
+    assert named.keys() == {"flawed.calls", "model.0.seen", "task.average", "task.generator"}
+    assert "register_buffer" in named["model.0.seen"]
+    assert "global generators" in named["task.generator"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "kind", "words"),
+    [
+        ("Unseeded", "randomness", "different from the start: task.generator"),
+        ("NoisyData", "randomness", "reading a sample"),
+        ("Unordered", "data order", "step 1 gets other samples"),
+        ("Unloadable", "state", "could not be restored"),
+        ("Closure", "state", "first differs at step 11"),
+        ("NeedsParams", "training", "KeyError: 'outputs'"),
+    ],
+)
+def test_other_causes_are_told_apart(tmp_path, monkeypatch, task, kind, words):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    failed = having(check(f"{FLAWED}:{task}", tmp_path), "failed")
+    cause = next(finding for finding in failed if finding["check"] != "update")
+    assert cause["check"] == kind and words in cause["detail"] and cause["remedy"]
+
+
+@pytest.mark.slow
+def test_lost_state_that_changes_no_tensor_is_only_a_warning(tmp_path):
+    verdict = check(f"{FLAWED}:Logging", tmp_path)
+    assert verdict["ok"] and "task.last_call" in having(verdict, "warning")[0]["detail"]
+
+
+@pytest.mark.slow
+def test_state_that_is_kept_properly_is_not_accused(tmp_path):
+    write_samples(tmp_path, 30, seed=1)
+    verdict = check(f"{TASKS}:Awkward", tmp_path)
+    assert verdict["findings"] == having(verdict, "ok")
