@@ -37,9 +37,9 @@ FLEETS = {
     "cluster": Fleet("lanl_up.csv", 2594, "own", 6 * 3600, 1.25),
 }
 STEPS, COHORT = 60, 100
-INTERVALS = (1, 3, 5, 10, 15, 20, 30, 60)
-MARGINS = (0.85, 0.94)
-MISS_COSTS = (1.35, 4, 10, 30, 100)
+INTERVALS = (3, 5, 10, 20, 60)
+MARGINS = (0.94,)
+MISS_COSTS = (2, 6, 16, 60)
 # A measured checkpoint is so cheap beside these steps that the default saves at nearly every one.
 CHECKPOINT_STEPS = 8
 LEAST_FORECASTS = 100  # in a tenth, for it to be shown
@@ -136,7 +136,7 @@ def calibration_table(point: Point) -> Table:
 
 @click.command()
 @click.option("--traces", type=FOLDER, required=True)
-@click.option("--rounds", default=100)
+@click.option("--rounds", default=60)
 @click.option("--seed", default=0)
 @click.option("--plots", type=FOLDER, help="Write an SVG of each set of curves here.")
 def main(traces: Path, rounds: int, seed: int, plots: Path | None) -> None:

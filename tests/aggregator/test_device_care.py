@@ -4,6 +4,8 @@ import copy
 import hashlib
 import os
 
+from fastapi.testclient import TestClient
+
 from emberfl_shared.tensors import from_safetensors
 from tests.support.scripted import ok, weights
 
@@ -78,6 +80,22 @@ def test_a_clone_is_shut_out_and_reported_and_the_original_keeps_its_round(serve
     server.now += 3600
     ok(knock(clone))
     assert not server.fleet()["a"]["cloned"]
+
+
+def test_a_reboot_at_a_new_address_keeps_the_name_the_history_and_the_checkpoint(server):
+    (device,) = server.join("a")
+    server.start()
+    assignment = device.assignment()
+    ok(device.checkpoint(assignment, 5, b"sealed"))
+    for cuts in (1, 2):
+        address = (f"127.0.0.{cuts + 1}", 40_000)
+        server.http = TestClient(server.http.app, base_url="https://localhost/v1", client=address)
+        device.telemetry = {"power_cuts": cuts}
+        again = device.reboot().assignment
+        assert (again.id, again.checkpoint.step) == (assignment.id, 5)
+    assert [(name, d["faults"], d["cloned"]) for name, d in server.fleet().items()] == [
+        ("a", 2, False)
+    ]
 
 
 def test_a_late_message_from_before_a_reboot_is_no_clone(server):

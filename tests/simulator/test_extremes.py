@@ -9,9 +9,10 @@ SMALL = {"rounds": 2, "devices_per_round": 2, "steps": 20, "deadline": 100}
 
 @pytest.mark.parametrize("rule", PLANNERS)
 def test_with_no_faults_nothing_is_lost(rule):
-    run = simulate(SMALL | {"checkpoint": rule}, {"faults": {"probability": 0, "known": True}})
-    assert (run.failed, run.cost.wasted_steps, run.cost.steps, run.seconds) == (0, 0, 80, 40)
-    assert run.cost.checkpoints == (12 if rule == 5 else 0)
+    devices = {"checkpoint_time": 1, "faults": {"probability": 0, "known": True}}
+    run = simulate(SMALL | {"checkpoint": rule}, devices)
+    assert (run.failed, run.cost.wasted_steps, run.cost.steps) == (0, 0, 80)
+    assert (run.cost.checkpoints, run.seconds) == ((12, 46) if rule == 5 else (0, 40))
 
 
 @pytest.mark.parametrize("rule", PLANNERS)

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -106,19 +106,17 @@ def _nut_value(answer: str) -> str | None:
 @contextmanager
 def _conversation(address: str | tuple[str, int]) -> Iterator[Callable[[str], str]]:
     """A line for a line, over a Unix socket or TCP."""
-    unix = isinstance(address, str)
-    with (
-        socket.socket(socket.AF_UNIX)
-        if isinstance(address, str)
-        else socket.create_connection(address, TIMEOUT_SECONDS)
-    ) as connection:
-        connection.settimeout(TIMEOUT_SECONDS)
-        if unix:
+    with ExitStack() as stack:
+        if isinstance(address, str):
+            connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+            connection.settimeout(TIMEOUT_SECONDS)
             connection.connect(address)
-        with connection.makefile("rb") as answers:
+        else:
+            connection = stack.enter_context(socket.create_connection(address, TIMEOUT_SECONDS))
+        answers = stack.enter_context(connection.makefile("rb"))
 
-            def ask(question: str) -> str:
-                connection.sendall(f"{question}\n".encode())
-                return answers.readline(MAX_ANSWER_BYTES).decode(errors="replace").strip()
+        def ask(question: str) -> str:
+            connection.sendall(f"{question}\n".encode())
+            return answers.readline(MAX_ANSWER_BYTES).decode(errors="replace").strip()
 
-            yield ask
+        yield ask

@@ -80,8 +80,10 @@ def _rails(sysfs: Path) -> Iterator[tuple[str, float | None]]:
             if label := _text(monitor / f"in{channel}_label"):
                 millivolts = _number(monitor / f"in{channel}_input")
                 milliamps = _number(monitor / f"curr{channel}_input")
-                unread = millivolts is None or milliamps is None
-                yield label, None if unread else (millivolts or 0) * (milliamps or 0) / 1e6
+                if millivolts is None or milliamps is None:
+                    yield label, None
+                else:
+                    yield label, millivolts * milliamps / 1e6
     for monitor in _monitors(sysfs, "ina219"):
         microwatts = _number(monitor / "power1_input")
         yield "ina219", None if microwatts is None else microwatts / 1e6
