@@ -25,12 +25,12 @@ def check(holds, claim, evidence=""):
     print(f"{time.monotonic() - BEGAN:5.0f} s  ok  {claim}", flush=True)
 
 
-def wait_for(what, condition, seconds=600):
+def wait_for(what, condition, seconds=1200, pause=0.5):
     give_up = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > give_up:
             sys.exit(f"FAILED: waited in vain for {what}")
-        time.sleep(0.5)
+        time.sleep(pause)
     return value
 
 
@@ -74,7 +74,7 @@ def aggregator(folder, *options):
 
 
 def submit(client, name, steps, checkpoint):
-    fixed = {"rounds": 1, "devices_per_round": 1, "batch_size": 8, "deadline": "1h"}
+    fixed = {"rounds": 1, "devices_per_round": 1, "batch_size": 8, "deadline": "6h"}
     client.submit(JobSpec(name=name, task="paced", steps=steps, checkpoint=checkpoint, **fixed))
 
 

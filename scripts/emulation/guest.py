@@ -1,6 +1,5 @@
 """A Debian 12 machine under qemu, whose only way out leads to one port on this one."""
 
-import os
 import shlex
 import shutil
 import socket
@@ -71,7 +70,7 @@ class Guest:
         (work / "known_hosts").write_text(f"[127.0.0.1]:{self.port} {host_key}")
         self.ssh_options = [
             *("-F", "none", "-i", str(self.key), "-o", f"UserKnownHostsFile={work}/known_hosts"),
-            *("-o", "BatchMode=yes", "-o", "ConnectTimeout=5", "-o", "IdentitiesOnly=yes"),
+            *("-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "IdentitiesOnly=yes"),
         ]
 
     def boot(self, mode="rw"):
@@ -83,7 +82,7 @@ class Guest:
         self._qemu = subprocess.Popen(
             [
                 *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-m", "2G"),
-                *("-accel", "kvm" if os.access("/dev/kvm", os.W_OK) else "tcg", "-cpu", "max"),
+                *("-accel", "tcg", "-cpu", "Nehalem"),  # In software, so that it runs in a VM too.
                 *("-kernel", kernel, "-initrd", initrd, "-nic", network),
                 *("-append", f"root=/dev/vda {mode} console=ttyS0 quiet"),
                 *("-drive", f"file={self.work}/disk,format=raw,if=virtio"),
