@@ -24,10 +24,14 @@ _REMEDIES: dict[ErrorKind, str] = {
     ),
     "illegal_instruction": (
         "This torch, or a package that the task imports, was built for a newer processor. "
-        "Install another build: on a Raspberry Pi 4, `pip install torch==2.9.1`."
+        "Install another build: on a Raspberry Pi 4, `sudo deploy/install --torch torch==2.9.1`, "
+        "or that version with pip if you did not use the installer."
     ),
     "missing_data": "Mount the folder, or name another: `emberfl-agent task add TASK --data DIR`.",
-    "missing_package": "Install the missing package into the agent's Python environment.",
+    "missing_package": (
+        "Install the missing package into the agent's Python environment; for a built-in task, "
+        "`sudo deploy/install --extras audio,images`."
+    ),
     "no_samples": "Put samples in the data folder, laid out as the task expects.",
     "out_of_memory": "Lower batch_size, freeze more of the model, or stop other programs.",
 }
