@@ -67,6 +67,7 @@ class Trial:
         fleet = self.fleet
         job = {"name": "trace", "task": "mnist", "steps": STEPS, "devices_per_round": COHORT}
         job |= {"rounds": self.rounds, "seed": self.seed}
+        job |= {"selection": "random", "replacement": "none", "late_rounds": 0}
         job["deadline"] = fleet.deadline * STEPS * fleet.step_seconds
         devices = {
             "count": fleet.devices,

@@ -7,8 +7,8 @@ from typing import Literal, NoReturn
 
 import click
 
-from emberfl_shared.commands import printable
 from emberfl_shared.protocol import ErrorKind
+from emberfl_shared.text import printable
 
 Status = Literal["ok", "skipped", "warning", "failed"]
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"}

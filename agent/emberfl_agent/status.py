@@ -13,7 +13,6 @@ from pydantic import Field
 
 from emberfl_agent.daemon.model_files import ModelFiles
 from emberfl_agent.home import Home
-from emberfl_shared.commands import printable
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Message
 from emberfl_shared.protocol import (
@@ -26,6 +25,7 @@ from emberfl_shared.protocol import (
     Promotion,
     Telemetry,
 )
+from emberfl_shared.text import printable
 
 log = logging.getLogger(__name__)
 

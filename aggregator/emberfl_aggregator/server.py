@@ -59,6 +59,7 @@ class _Server(uvicorn.Server):
         renewing.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._aggregator.stopping = True
         self._aggregator.wakeups.wake_all()
         await super().shutdown(sockets)
 

@@ -22,10 +22,13 @@ from emberfl_shared.protocol import Problem
 from emberfl_shared.trust import PROFILE_FILE, Profile, default_state_folder
 from emberfl_shared.views import (
     ENDED,
+    MAX_PAGE,
     DeviceView,
     JobSummary,
     JobView,
+    Page,
     PromotionView,
+    RoundView,
     TokenRequest,
     TokenView,
 )
@@ -74,7 +77,7 @@ class Client:
         return self._call(TokenView, "POST", "/tokens", request)
 
     def devices(self) -> list[DeviceView]:
-        return self._call(list[DeviceView], "GET", "/devices")
+        return self._all(Page[DeviceView], "/devices")
 
     def steer_device(self, name: str, action: Literal["revoke", "quarantine", "release"]) -> None:
         with self._request("POST", f"/devices/{_segment(name)}/{action}"):
@@ -89,10 +92,16 @@ class Client:
         return self._call(JobView, "POST", "/jobs", spec)
 
     def jobs(self) -> list[JobSummary]:
-        return self._call(list[JobSummary], "GET", "/jobs")
+        return self._all(Page[JobSummary], "/jobs")
 
     def job(self, name: str, after: int = 0) -> JobView:
-        return self._call(JobView, "GET", f"/jobs/{_segment(name)}?after={after}")
+        """With every closed round that is numbered above `after`."""
+        rounds: list[RoundView] = []
+        while True:
+            view = self._call(JobView, "GET", f"/jobs/{_segment(name)}?after={after}")
+            rounds += view.rounds
+            if not view.rounds or (after := rounds[-1].number) >= view.rounds_done:
+                return view.model_copy(update={"rounds": rounds})
 
     def steer_job(self, name: str, action: Literal["pause", "resume", "cancel"]) -> JobView:
         return self._call(JobView, "POST", f"/jobs/{_segment(name)}/{action}")
@@ -134,6 +143,14 @@ class Client:
         sha256 = sha256_of(read_chunks(path))
         with self._request("PUT", f"/weights/{sha256}", content=read_chunks(path)):
             return f"sha256:{sha256}"
+
+    def _all(self, kind: type[Page[T]], path: str) -> list[T]:
+        items: list[T] = []
+        offset: int | None = 0
+        while offset is not None:
+            page = self._call(kind, "GET", f"{path}?offset={offset}&limit={MAX_PAGE}")
+            items, offset = items + page.items, page.next
+        return items
 
     def _call(self, answer: type[T], method: str, path: str, body: BaseModel | None = None) -> T:
         with self._request(method, path, json=body and body.model_dump(mode="json")) as reply:

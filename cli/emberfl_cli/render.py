@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from emberfl_shared.commands import printable
 from emberfl_shared.durations import spoken
 from emberfl_shared.plan_views import Forecast, PlanView
 from emberfl_shared.protocol import PAUSE_MEANINGS
+from emberfl_shared.text import printable
 from emberfl_shared.views import DeviceView, JobSummary, JobView, RoundView
 
 out = Console(highlight=False, markup=False, emoji=False)

@@ -7,6 +7,7 @@ import click
 
 from emberfl_shared.errors import EmberError
 from emberfl_shared.logs import LOG_FORMATS
+from emberfl_shared.text import printable
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -28,8 +29,3 @@ class Program(click.Group):
         except OSError as error:
             place = f"{error.filename}: " if error.filename else ""
             raise click.ClickException(f"{place}{error.strerror or error}") from None
-
-
-def printable(text: str) -> str:
-    """Text from elsewhere, with nothing left in it that a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from emberfl_shared.durations import Duration
-from emberfl_shared.fields import Compression, Name
+from emberfl_shared.fields import Compression, DeviceLabel, Name
 from emberfl_shared.protocol import Recipe
 from emberfl_shared.settings_file import Settings
 
@@ -26,32 +26,54 @@ Deadline = Annotated[Duration, Field(gt=0)]
 Margin = Annotated[float, Field(gt=0, le=1)]
 MissCost = Annotated[float, Field(ge=0, le=1e6)]  # in rounds' worth of work
 DEFAULT_MARGIN, DEFAULT_MISS_COST = 0.94, 1.35
+UNMEASURED_DEADLINE = 600.0  # of "auto", until a device has been timed
+DEFAULT_LATE_ROUNDS = 4
 
 
-def _one_message(value: object, handler: ValidatorFunctionWrapHandler) -> object:
-    try:
-        return handler(value)
-    except ValidationError:
-        raise ValueError('use "adaptive", "paper", "never" or a number of steps') from None
+def _or_say(advice: str) -> WrapValidator:
+    """One message in place of one for each member of a union."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            own = [e["msg"] for e in error.errors() if e["type"] == "value_error"]
+            raise ValueError(own[0].removeprefix("Value error, ") if own else advice) from None
+
+    return WrapValidator(validate)
 
 
 CheckpointRule = Annotated[
     Literal["adaptive", "paper", "never"] | Annotated[StrictInt, Field(ge=1, le=10**6)],
-    WrapValidator(_one_message),
+    _or_say('use "adaptive", "paper", "never" or a number of steps'),
 ]
+CountOrShare = Annotated[
+    Positive | Annotated[str, Field(pattern=r"^(100|[1-9][0-9]?(\.[0-9]+)?|0\.[0-9]*[1-9]) ?%$")],
+    _or_say('use a number of devices from 1 to a million, or a share such as "60%"'),
+]
+RoundDeadline = Annotated[
+    Literal["auto"] | Deadline, _or_say('use "auto", or a length of time above 0 such as "10m"')
+]
+
+
+def count_of(amount: int | str, whole: int) -> int:
+    """A share is rounded to the nearest device, and is at least one."""
+    if isinstance(amount, int):
+        return amount
+    return max(1, int(float(amount.removesuffix("%")) * whole / 100 + 0.5))
 
 
 class JobSpec(Settings):
     name: Name
     task: Name
     rounds: Positive = 10
-    devices_per_round: Positive = 10
+    devices_per_round: CountOrShare = 10
     quorum: Positive | None = None
     steps: Positive = 50
     batch_size: Positive = 20
     learning_rate: Annotated[float, Field(gt=0, le=1e6)] = 0.03
     proximal_mu: Annotated[float, Field(ge=0, le=1e6)] = 0.0
-    deadline: Deadline = 600.0
+    deadline: RoundDeadline = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     reproducible: bool = False
     compression: Compression = "lossless"
@@ -59,7 +81,22 @@ class JobSpec(Settings):
     miss_cost: MissCost = DEFAULT_MISS_COST
     checkpoint_cost: Deadline | None = None  # in training time; None is what it measures
     margin: Margin = DEFAULT_MARGIN
+    target: Annotated[list[DeviceLabel], Field(max_length=20)] = Field(default_factory=list)
+    # Where these are None the default depends on `reproducible`; the properties below give it.
+    selection: Name | None = None
+    replacement: Literal["early", "fedfm", "none"] | None = None
+    late_rounds: Annotated[int, Field(ge=0, le=100)] | None = None
+    quarantine: bool | None = None
+    over_select: CountOrShare | None = None
+    close_at: CountOrShare | None = None
     weighting: Literal["samples", "equal"] = "samples"
+    guard: bool = True
+    averaging: Name = "mean"
+    trim: Annotated[float, Field(gt=0, lt=0.5)] = 0.2
+    bad_devices: Positive = 1
+    server_optimizer: Literal["none", "fedavgm", "fedadam", "fedyogi"] = "none"
+    server_learning_rate: Annotated[float, Field(gt=0, le=100)] | None = None
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     evaluation_samples: Annotated[int, Field(ge=0, le=10**9)] = 200
     final_evaluation: bool = True
     keep_models: Annotated[int, Field(ge=2, le=10**6)] = 3
@@ -74,15 +111,73 @@ class JobSpec(Settings):
             raise ValueError("over 256 KiB; put large inputs in the devices' data folders")
         return params
 
+    @property
+    def selection_rule(self) -> str:
+        return self.selection or ("random" if self.reproducible else "balanced")
+
+    @property
+    def replacement_rule(self) -> str:
+        return self.replacement or ("none" if self.reproducible else "early")
+
+    @property
+    def most_staleness(self) -> int:
+        if self.late_rounds is not None:
+            return self.late_rounds
+        return 0 if self.reproducible or self.replacement == "fedfm" else DEFAULT_LATE_ROUNDS
+
+    @property
+    def quarantines(self) -> bool:
+        return not self.reproducible if self.quarantine is None else self.quarantine
+
+    @property
+    def least_updates(self) -> int:
+        """Krum withstands f bad updates only among more than 2f + 2."""
+        return 2 * self.bad_devices + 3 if self.averaging == "multi_krum" else 1
+
+    @property
+    def deadline_seconds(self) -> float:
+        return UNMEASURED_DEADLINE if self.deadline == "auto" else self.deadline
+
+    def with_deadline(self, seconds: float) -> "JobSpec":
+        return self.model_copy(update={"deadline": seconds})
+
+    def fault_with_cohort(self, cohort: int) -> str | None:
+        close_at = count_of(self.close_at or cohort, cohort)
+        if max(self.quorum or 0, close_at) > cohort:
+            key, value = ("close_at", close_at) if close_at > cohort else ("quorum", self.quorum)
+            return f"{key} ({value}) is above devices_per_round ({cohort}), so no round reaches it"
+        if self.quorum and self.quorum > close_at:
+            return f"quorum ({self.quorum}) is above close_at ({close_at})"
+        if (fewest := self.quorum or close_at) < self.least_updates:
+            return (
+                f"multi_krum needs {self.least_updates} updates a round to withstand "
+                f"{self.bad_devices} bad, and a round could close with {fewest}"
+            )
+        if self.averaging == "trimmed_mean" and self.trim * close_at < 1:
+            return (
+                f"trim ({self.trim}) cuts nothing from {close_at} updates; raise it, or use median"
+            )
+        if self.reproducible and self.quorum not in (None, cohort):
+            return "a reproducible job waits for every device, so it takes no quorum"
+        return None
+
     @model_validator(mode="after")
     def _consistent(self) -> "JobSpec":
-        if self.quorum is not None and self.quorum > self.devices_per_round:
-            raise ValueError(
-                f"quorum ({self.quorum}) is above devices_per_round ({self.devices_per_round}), "
-                "so no round could close"
-            )
-        if self.reproducible and self.quorum not in (None, self.devices_per_round):
-            raise ValueError("a reproducible job waits for every device, so it takes no quorum")
+        cohort = self.devices_per_round
+        if isinstance(cohort, int) and (fault := self.fault_with_cohort(cohort)):
+            raise ValueError(fault)
+        timed = {
+            "selection": self.selection_rule != "random",
+            "replacement": self.replacement_rule != "none",
+            "late_rounds": self.most_staleness,
+            "quarantine": self.quarantines,
+            "close_at": self.close_at,
+            "over_select": self.over_select,
+        }
+        if self.reproducible and (keys := [key for key, is_set in timed.items() if is_set]):
+            raise ValueError(f"a reproducible job has a fixed cohort, so leave out {keys[0]}")
+        if self.server_learning_rate and self.server_optimizer == "none":
+            raise ValueError("server_learning_rate is that of a server_optimizer, which is not set")
         if self.reinitialize and not self.initial_weights:
             raise ValueError("reinitialize names tensors of initial_weights, which is not set")
         return self
@@ -105,6 +200,6 @@ class JobChange(Settings):
     """What may change while a job runs. It takes effect from the next round."""
 
     rounds: Positive | None = None
-    devices_per_round: Positive | None = None
+    devices_per_round: CountOrShare | None = None
     quorum: Positive | None = None
-    deadline: Deadline | None = None
+    deadline: RoundDeadline | None = None

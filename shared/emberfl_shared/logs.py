@@ -4,12 +4,20 @@ import json
 import logging
 from datetime import datetime, timezone
 
+from emberfl_shared.text import printable
+
 LOG_FORMATS = ("text", "json")
 
 
 def event(name: str, **fields: object) -> dict[str, object]:
     """For a log call's `extra`: what a program reading the JSON form needs."""
     return {"fields": {"event": name, **fields}}
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # Indented, a further line cannot pass for an entry of its own.
+        return printable(super().format(record)).replace("\n", "\n    ")
 
 
 class _JsonFormatter(logging.Formatter):
@@ -25,7 +33,7 @@ class _JsonFormatter(logging.Formatter):
 
 def configure(log_format: str) -> None:
     handler = logging.StreamHandler()
-    text = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
+    text = _TextFormatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
     handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     for chatty in ("alembic", "httpx", "uvicorn"):

@@ -161,6 +161,8 @@ class Progress(Message):
     assignment: Name
     step: Count = 0
     saved_step: Count = 0
+    start: Name | None = None  # new each time that training starts or resumes
+    started_from: Count = 0
     step_seconds: Amount | None = None
     checkpoint_bytes: Count | None = None
     save_seconds: Amount | None = None  # for which a save holds training up

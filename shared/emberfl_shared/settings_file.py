@@ -36,7 +36,7 @@ class Settings(BaseModel):
             if typos:
                 raise ValueError("; ".join(typos[:10]))
             for key, value in table.items():  # Python would take `true` for 1.
-                if isinstance(value, bool) and known[key].annotation is not bool:
+                if isinstance(value, bool) and known[key].annotation not in (bool, bool | None):
                     raise ValueError(f"{key}: Input should be a value, not true or false")
         return table
 

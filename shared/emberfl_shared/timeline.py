@@ -8,8 +8,8 @@ from emberfl_shared.fields import Message
 
 # `redo` is training on steps that had been done before a cut.
 SpanKind = Literal["download", "train", "redo", "down", "restart", "upload"]
-MarkKind = Literal["checkpoint", "uploaded", "cut", "resume"]
-Outcome = Literal["working", "delivered", "failed"]
+MarkKind = Literal["checkpoint", "uploaded", "cut", "resume", "replaced"]
+Outcome = Literal["working", "delivered", "late", "failed"]
 
 
 class Span(Message):

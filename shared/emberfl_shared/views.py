@@ -1,56 +1,158 @@
 """What the operator's REST API takes and gives. `--json` prints these, so they stay stable."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from emberfl_shared.fields import Message
+from emberfl_shared.fields import DeviceLabel, Message, Name
 from emberfl_shared.job_spec import Deadline, JobSpec, Positive
-from emberfl_shared.protocol import Promotion
+from emberfl_shared.protocol import AssignmentKind, Promotion
 from emberfl_shared.settings_file import Settings
+from emberfl_shared.timeline import Timeline
+
+ItemT = TypeVar("ItemT")
 
 JobState = Literal["running", "paused", "finished", "cancelled", "failed"]
 DeviceState = Literal["training", "idle", "paused", "offline", "revoked"]
+DeviceOrder = Literal[
+    "name", "state", "trouble", "battery", "bandwidth", "faults", "interval", "last_seen"
+]
+TokenKind = Literal["join", "reader", "operator"]
+Labels = Annotated[list[DeviceLabel], Field(max_length=20)]
 ENDED: tuple[JobState, ...] = ("finished", "cancelled", "failed")
+MAX_PAGE = 10_000
+
+
+class Page(Message, Generic[ItemT]):
+    items: list[ItemT]
+    total: int
+    next: int | None  # the `offset` of the page after this one
 
 
 class TokenRequest(Settings):
+    kind: TokenKind = "join"
+    name: Name | None = None  # of a reader's or operator's token
     uses: Positive = 1
-    lifetime: Annotated[Deadline, Field(le=366 * 86_400)] = 86_400.0
+    # By default a day for a join token, and no end for the others.
+    lifetime: Annotated[Deadline, Field(le=366 * 86_400)] | None = None
+    labels: Labels = Field(default_factory=list)  # for the devices that join with it
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> "TokenRequest":
+        if self.kind == "join" and self.name:
+            raise ValueError("a join token has no name")
+        if self.kind != "join" and (not self.name or self.labels or self.uses != 1):
+            raise ValueError(f"a token of the kind {self.kind} takes a name, and no uses or labels")
+        return self
 
 
-class TokenView(Message):
+class TokenSummary(Message):
+    name: str
+    kind: TokenKind
+    uses: int | None  # left
+    expires_at: datetime | None
+
+
+class TokenView(TokenSummary):
     token: str
-    uses: int
-    expires_at: datetime
+
+
+class EventView(Message):
+    id: int
+    at: datetime
+    kind: str
+    message: str
+    actor: str | None  # the token's name, if an operator did it
+    job: str | None
+    round: int | None
+    device: str | None
+
+
+class DeviceFilter(Settings):
+    state: DeviceState | None = None
+    label: DeviceLabel | None = None
+    search: Annotated[str, Field(max_length=63, pattern=r"^[ -~]*$")] = ""  # a part of the name
+    trouble: bool = False  # only those in trouble
+    sort: DeviceOrder = "name"
+    descending: bool = False
+
+
+class LabelChange(Settings):
+    """Adding `site=south` replaces `site=north`, and removing `site` removes either."""
+
+    add: Labels = Field(default_factory=list)
+    remove: Labels = Field(default_factory=list)
 
 
 class DeviceView(Message):
     name: str
     state: DeviceState
+    trouble: str | None  # why it needs a look, if it does
     tasks: list[str]
+    labels: list[str]
     battery_percent: float | None
     on_mains: bool | None
     bandwidth: float | None  # bytes a second, upwards
     faults: int
     power_cuts: int
     quarantined: bool
+    quarantine_reason: str | None
+    drained: bool
     last_seen: datetime
     error: str | None
-    pause_reason: str | None = None  # kept while it is offline
-    cloned: bool = False  # Another agent has lately used its identity.
-    celsius: int | None = None
-    under_voltage: bool = False
+    pause_reason: str | None  # kept while it is offline
+    cloned: bool  # Another agent has lately used its identity.
+    celsius: int | None
+    under_voltage: bool
     # The round of each job's promoted model.
-    models: dict[str, int] = Field(default_factory=dict)
-    models_awaited: dict[str, int] = Field(default_factory=dict)
+    models: dict[str, int]
+    models_awaited: dict[str, int]
     # From its latest assignment.
     job: str | None
     step: int | None
     interval: int | None
     interval_reason: str | None
-    miss_probability: float | None = None  # while that assignment is open
+    miss_probability: float | None  # while that assignment is open
+
+
+class FleetSummary(Message):
+    devices: int
+    states: dict[DeviceState, int]
+    in_trouble: int
+
+
+class AssignmentView(Message):
+    job: str
+    round: int
+    device: str
+    attempt: int
+    state: Literal["working", "silent", "delivered", "failed", "missed"]
+    assigned_at: datetime
+    seconds: float
+    step: int
+    cuts: int
+    rescued_steps: int
+    bytes_up: int
+    bytes_down: int
+    chosen_because: str
+    problem: str | None
+    note: str | None  # on a stand-in for it, or on how its update was counted
+    counted_in: int | None
+
+
+class Share(Message):
+    """One device's part in one job."""
+
+    job: str
+    asked: int
+    counted: int
+    standing: Literal["clear", "quarantined", "probation", "trusted"]
+
+
+class DeviceDetail(DeviceView):
+    jobs: list[Share]
+    history: list[AssignmentView]  # the latest, newest first
 
 
 class PromotionView(Promotion):
@@ -58,20 +160,58 @@ class PromotionView(Promotion):
     awaited_by: list[str]
 
 
-class RoundView(Message):
-    number: int
-    seconds: float
-    delivered: list[str]
-    failed: list[str]
-    working: list[str]
-    problems: dict[str, str]  # by device
+class Spending(Message):
     bytes_up: int
     bytes_down: int
-    skipped_samples: int
+    joules: float | None  # of the devices that measure their power
+    rescued_steps: int  # that a cut would have erased, but for a checkpoint
+    rescued_seconds: float
+
+
+class RoundFigures(Spending):
+    number: int
+    seconds: float
+    updates: int
+    missed: int
     loss: float | None  # in training
     metrics: dict[str, float]  # of the model that this round made, on validation data
     model_sha256: str | None  # of its changing tensors
     reason: str
+
+
+class RoundView(RoundFigures):
+    delivered: list[str]  # whose updates count in this round
+    late: dict[str, int]  # those of them that were made for an earlier one
+    failed: list[str]  # asked, and not in by its close
+    carried_over: list[str]  # those of them that go on, or have counted in a later round
+    working: list[str]
+    problems: dict[str, str]  # by device
+    notes: dict[str, str]
+    skipped_samples: int
+
+
+class RoundDetail(RoundView):
+    job: str
+    kind: AssignmentKind
+    state: Literal["open", "averaging", "closed", "dropped"]
+    cohort: int
+    quorum: int
+    seconds_left: float | None  # until its deadline, while it is open
+    assignments: Page[AssignmentView]  # those with trouble first
+    timeline: Timeline  # of the same devices
+
+
+class Extension(Settings):
+    by: Annotated[Deadline, Field(le=366 * 86_400)]
+
+
+class Participation(Message):
+    """How often devices were asked."""
+
+    never_asked: int
+    fewest: int
+    most: int
+    evenness: float  # Jain's index: 1 if all alike
 
 
 class JobSummary(Message):
@@ -79,14 +219,20 @@ class JobSummary(Message):
     task: str
     state: JobState
     reason: str  # what it is doing or waiting for
+    stalled: bool  # Its round is past the deadline, or has too few devices to close.
     rounds_done: int
     rounds_planned: int
+    seconds_left: float | None  # at the pace of its latest rounds
     submitted_at: datetime
+    metrics: dict[str, float]  # the latest known; of an ended job, only its last model's
+    metrics_round: int | None
 
 
 class JobView(JobSummary):
     spec: JobSpec
-    metrics: dict[str, float]  # the latest known; of an ended job, only its last model's
-    metrics_round: int | None
-    rounds: list[RoundView]  # the closed ones
+    spent: Spending
+    participation: Participation
+    advice: list[str]
+    kept_rounds: list[int]  # whose models can be exported, promoted or rolled back to
+    rounds: list[RoundView]  # closed ones
     current: RoundView | None

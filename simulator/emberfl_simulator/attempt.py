@@ -41,6 +41,21 @@ class Sizes:
     difference: float  # an update, a checkpoint, or a model from the one before
 
 
+def costs_of(device: Device, sizes: Sizes, now: float) -> planning.Costs:
+    cell = device.cell
+    return planning.Costs(
+        step_seconds=device.step_seconds,
+        save_seconds=device.save_seconds,
+        checkpoint_bytes=sizes.difference,
+        update_bytes=sizes.difference,
+        bandwidth=device.bandwidth,
+        battery_percent=100 * cell.level(now) / cell.capacity if cell else None,
+        on_mains=cell is None,
+        joules_per_step=device.watts * device.step_seconds or None,
+        joules_per_byte=device.joules_per_megabyte / 1e6,
+    )
+
+
 class Attempt:
     def __init__(self, device: Device, spec: JobSpec, number: int, sizes: Sizes) -> None:
         self.device, self.spec, self.number, self._sizes = device, spec, number, sizes
@@ -65,14 +80,28 @@ class Attempt:
         self._began, self._stretch, self._by_step_fault = now, [], False
         time = self._add("download", now, self._to_fetch / device.bandwidth, 0, self._to_fetch)
         up_since = max(powered_since, device.booted_at)
-        time = self._train(time, cut_at, deadline_at, risk, up_since)
+        time, trained = self._train(time, cut_at, deadline_at, risk, up_since)
         self._add_backups(min(time, cut_at))
         if self._by_step_fault and time <= cut_at:
             self.delivers = False
             return time
-        time = self._add("upload", time, self._to_send / device.bandwidth, 0, self._to_send)
-        self.delivers, self._by_step_fault = time <= cut_at, False
+        if trained:
+            time = self._add("upload", time, self._to_send / device.bandwidth, 0, self._to_send)
+        self.delivers, self._by_step_fault = trained and time <= cut_at, False
         return min(time, cut_at)
+
+    def step_at(self, now: float) -> int:
+        begun = [a for a in self._stretch if a.kind == "train" and a.start <= now]
+        return begun[-1].step + int(begun[-1].done_by(now)) if begun else self.step
+
+    def history(self, now: float) -> list[Activity]:
+        """The log, and the stretch in hand as far as it has come."""
+        under_way = [
+            a._replace(end=min(a.end, now), amount=a.done_by(now))
+            for a in self._stretch
+            if a.end <= now or (a.start < now and a.kind not in ("save", "backup"))
+        ]
+        return self.log + under_way
 
     def end_stretch(self, now: float) -> float:
         """Charge for the stretch as far as `now`. Returns the seconds worked."""
@@ -115,7 +144,8 @@ class Attempt:
 
     def _train(
         self, time: float, cut_at: float, deadline_at: float, risk: planning.Risk, up_since: float
-    ) -> float:
+    ) -> tuple[float, bool]:
+        """When the steps laid out end, and whether they are all the steps."""
         device, steps = self.device, self.spec.steps
         steps_to_fault = device.supply.steps_to_fault()
         step, offered = self.step, self._offered
@@ -126,7 +156,9 @@ class Attempt:
                 position = planning.Position(
                     step, step, offered, deadline_at - time, up_seconds=time - up_since
                 )
-                plan = planning.plan(self.spec, self._costs(), risk, position)
+                plan = planning.plan(
+                    self.spec, costs_of(device, self._sizes, self._began), risk, position
+                )
                 if self.forecast is None:
                     self.forecast = plan.miss_probability
             count = min(plan.next_save(step) or steps, steps) - step
@@ -140,7 +172,7 @@ class Attempt:
                 uploads = plan.uploads(step, offered)
                 offered = step if uploads else offered
                 time = self._add("save", time, device.save_seconds, step, uploads)
-        return time
+        return time, step == steps
 
     def _add_backups(self, until: float) -> None:
         """Uploads run beside training, and a newer checkpoint supersedes one still waiting."""
@@ -197,17 +229,3 @@ class Attempt:
     def _add(self, kind: Kind, start: float, seconds: float, step: int, amount: float) -> float:
         self._stretch.append(Activity(kind, start, start + seconds, step, amount))
         return start + seconds
-
-    def _costs(self) -> planning.Costs:
-        device, cell = self.device, self.device.cell
-        return planning.Costs(
-            step_seconds=device.step_seconds,
-            save_seconds=device.save_seconds,
-            checkpoint_bytes=self._sizes.difference,
-            update_bytes=self._sizes.difference,
-            bandwidth=device.bandwidth,
-            battery_percent=100 * cell.level(self._began) / cell.capacity if cell else None,
-            on_mains=cell is None,
-            joules_per_step=device.watts * device.step_seconds or None,
-            joules_per_byte=device.joules_per_megabyte / 1e6,
-        )

@@ -1,158 +1,207 @@
-"""Plays a job in virtual time: a queue of moments, each fed to the aggregator's own round logic."""
+"""The aggregator's side of a simulated job: each moment is fed to the real round logic."""
 
-import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from emberfl_aggregator.decisions import planning, rounds, schedule, selection
+from emberfl_aggregator.decisions import candidates, rounds, schedule, stand_ins
 from emberfl_shared.durations import spoken
 from emberfl_shared.timeline import Timeline
-from emberfl_simulator.attempt import Attempt, Sizes
-from emberfl_simulator.devices import Device, build_fleet
+from emberfl_simulator.attempt import Attempt, Sizes, costs_of
+from emberfl_simulator.clock import AGGREGATOR, Clock
+from emberfl_simulator.devices import build_fleet
 from emberfl_simulator.lanes import lane_of
+from emberfl_simulator.recruiter import Recruiter
 from emberfl_simulator.results import CALIBRATION_BINS, Cost, Forecasts, RoundResult
 from emberfl_simulator.scenario import Scenario
+from emberfl_simulator.workforce import Workforce
 
 SILENCE_SECONDS = schedule.MISSED_HEARTBEATS * schedule.HEARTBEAT_SECONDS
+LOOK_AGAIN = 0.1  # A silent device is judged anew each time its silence has grown by this share.
 MAX_LANES = 60
 # A round in overtime that has seen this many moments for each of its places will not end.
 PATIENCE = 2000
-# At one instant a delivery comes first: finishing exactly on the deadline counts.
-_DEVICE, _AGGREGATOR = 0, 1
 
 
 class Engine:
     def __init__(self, scenario: Scenario, sizes: Sizes) -> None:
         self.scenario, self.spec, self._sizes = scenario, scenario.job, sizes
         self.fleet = build_fleet(scenario)
-        self.now = 0.0
+        schedule.check(self.spec, len(self.fleet))
         self.stalled: str | None = None
         self.timeline: Timeline | None = None
         self.calibration = [Forecasts() for _ in range(CALIBRATION_BINS)]
-        self._fleet_history = planning.History()
-        self._queue: list[tuple[float, int, int, Callable[[], None]]] = []
-        self._order = itertools.count()
+        self._clock = Clock()
+        self._workforce = Workforce(self._clock, self)
+        self.recruiter = Recruiter(self.fleet, sizes, self._workforce)
+        self._number = 0
+        for device in self.fleet.values() if scenario.profiled else ():
+            self.recruiter.time(self.spec, device)
 
-    def play(self) -> Iterator[RoundResult]:
-        rules = schedule.rules_for(self.spec, "train", len(self.fleet))
+    def play_round(self) -> RoundResult | None:
+        """None if the round would never close."""
+        opened_at = self._clock.now
+        self._open()
+        patience = PATIENCE * self._round.rules.cohort
+        while not self._round.closed and patience and self._clock.advance():
+            patience -= self._round.overtime
+        if not self._round.closed:
+            waited = spoken(self._clock.now - opened_at)
+            self.stalled = f"round {self._number}, after {waited}: {rounds.describe(self._round)}"
+        result = self._finish(opened_at)
+        return None if self.stalled else result
+
+    def stop(self) -> Cost:
+        """Call off late work. Returns what it had cost."""
+        for name in list(self._workforce.attempts):
+            self._workforce.release(name)
+        return self._workforce.take_cost()
+
+    def bases_in_use(self) -> set[int]:
+        """The rounds that late work was made for."""
+        return {attempt.number for attempt in self._workforce.attempts.values()}
+
+    def delivered(self, attempt: Attempt) -> None:
+        name = attempt.device.name
+        self._nobody_before = self._clock.now
+        if attempt.number == self._number:
+            self._feed(rounds.Delivered(name))
+        else:
+            self._late[name] = attempt.number
+            self._feed(rounds.DeliveredLate(name))
+
+    def cut(self, attempt: Attempt) -> None:
+        name, now = attempt.device.name, self._clock.now
+        if self.scenario.drop_at_fault:
+            self._workforce.release(name)
+            if attempt.number == self._number:
+                self._feed(rounds.Failed(name))
+        else:
+            self._look_at(now + SILENCE_SECONDS, attempt)
+
+    def returned(self, attempt: Attempt) -> None:
+        if attempt.number != self._number:
+            self._workforce.set_to_work(attempt, self._clock.now)
+            return
+        self._feed(rounds.Returned(attempt.device.name))
+        # Under a strict deadline, a device stops once even faultless work would be too late.
+        ends_at = self._clock.now + (self.spec.steps - attempt.step) * attempt.device.step_seconds
+        may_count = not self.scenario.strict_deadline or ends_at <= self._round.deadline_at
+        if may_count and self._workforce.is_open(attempt):
+            self._set_to_work(attempt)
+
+    def _open(self) -> None:
+        self._number += 1
+        self.recruiter.begin_round(self.spec.seed, self._number)
+        self._typical_work = self.recruiter.typical_work()
+        fleet = (self.recruiter.usable(), self._typical_work)
+        deadline = schedule.rules_for(self.spec, "train", *fleet).deadline
+        expected = sum(
+            schedule.is_expected(
+                self._work_left(a), deadline, online=n not in self._workforce.cut_at
+            )
+            for n, a in self._workforce.attempts.items()
+        )
+        rules = schedule.rules_for(self.spec, "train", *fleet, expected)
         if self.scenario.strict_deadline:
             rules = replace(rules, quorum=0)
-        for number in range(1, self.spec.rounds + 1):
-            opened_at = self.now
-            self._open(number, rules)
-            patience = PATIENCE * rules.cohort
-            while not self._round.closed and self._queue and patience:
-                self.now, _, _, happen = heapq.heappop(self._queue)
-                happen()
-                patience -= self._round.overtime
-            if not self._round.closed:
-                waited = spoken(self.now - opened_at)
-                self.stalled = f"round {number}, after {waited}: {rounds.describe(self._round)}"
-                self._finish(opened_at)
-                return
-            yield self._finish(opened_at)
-
-    def _open(self, number: int, rules: rounds.Rules) -> None:
-        self._number, self._round = number, rounds.open_round(rules, self.now)
+        self._timed_spec = self.spec.with_deadline(rules.deadline)
+        self._round = rounds.open_round(rules, self._clock.now)
         self._attempts: dict[str, Attempt] = {}
-        self._in_stretch: set[str] = set()
-        self._lots = selection.draw(self.fleet, len(self.fleet), self.spec.seed, number)
-        self._nobody_before = self.now
+        self._late: dict[str, int] = {}
+        self._nobody_before = self._clock.now
         self._tick_at(self._round.deadline_at)
         self._feed(rounds.Tick())
 
     def _feed(self, event: rounds.Event) -> None:
-        deadline_at = self._round.deadline_at
-        self._round, effects = rounds.advance(self._round, event, self.now)
+        now, deadline_at = self._clock.now, self._round.deadline_at
+        if now == deadline_at and not isinstance(event, rounds.Tick | rounds.Recruited):
+            # All who finish on the very deadline count, so the first must not close the round.
+            now = math.nextafter(now, 0)
+        self._round, effects = rounds.advance(self._round, event, now)
         if self._round.deadline_at != deadline_at:
             self._tick_at(self._round.deadline_at)
         for effect in effects:
-            if isinstance(effect, rounds.Recruit) and self.now >= self._nobody_before:
+            if isinstance(effect, rounds.Dismiss):
+                for name in effect.devices:
+                    self._workforce.release(name)
+            elif isinstance(effect, rounds.Recruit):
                 self._recruit(effect)
 
     def _recruit(self, need: rounds.Recruit) -> None:
-        drawn = self._lots[: self._round.rules.cohort] if self.spec.reproducible else self._lots
-        chosen: list[Device] = []
-        soonest = math.inf
-        for name in drawn:
-            if name not in need.exclude and len(chosen) < need.count:
-                available_at = self.fleet[name].available_at(self.now)
-                if available_at <= self.now:
-                    chosen.append(self.fleet[name])
-                else:
-                    soonest = min(soonest, available_at)
-        if len(chosen) < need.count:
-            self._nobody_before = soonest
-            self._tick_at(soonest)
-        self._feed(rounds.Recruited([device.name for device in chosen]))
-        for device in chosen:
-            self._attempts[device.name] = Attempt(device, self.spec, self._number, self._sizes)
-            self._begin_stretch(self._attempts[device.name])
+        now = self._clock.now
+        chosen: list[str] = []
+        # A server that drops devices learns nothing that would make it ask others.
+        if now >= self._nobody_before and not (self.scenario.drop_at_fault and self._attempts):
+            chosen, self._nobody_before = self.recruiter.choose(
+                self._timed_spec, self._round, need, now
+            )
+            if self._nobody_before > now:
+                self._tick_at(self._nobody_before)
+        self._feed(rounds.Recruited(chosen))
+        for name in chosen:
+            attempt = Attempt(self.fleet[name], self._timed_spec, self._number, self._sizes)
+            self._attempts[name] = attempt
+            self._set_to_work(attempt)
 
-    def _begin_stretch(self, attempt: Attempt) -> None:
+    def _set_to_work(self, attempt: Attempt) -> None:
+        self._workforce.set_to_work(attempt, self._round.deadline_at)
         device = attempt.device
-        risk = device.known_risk or planning.learn(device.history, self._fleet_history)
-        ends_at = attempt.begin_stretch(self.now, self._round.deadline_at, risk)
-        self._in_stretch.add(device.name)
-        self._at(ends_at, _DEVICE, partial(self._stretch_ends, attempt))
+        # Its speed is known from its first step on.
+        unknown_for = 0 if self.recruiter.is_timed(device.name) else device.step_seconds
+        self._look_at(self._clock.now + unknown_for, attempt)
 
-    def _stretch_ends(self, attempt: Attempt) -> None:
-        device = attempt.device
-        if attempt.number != self._number:
+    def _look_at(self, time: float, attempt: Attempt) -> None:
+        self._clock.at(time, AGGREGATOR, partial(self._look, attempt, attempt.cost.faults))
+
+    def _look(self, attempt: Attempt, faults: int) -> None:
+        """What the deadline sweep would notice about this device now."""
+        device, now = attempt.device, self._clock.now
+        cut_at = self._workforce.cut_at.get(device.name)
+        if faults != attempt.cost.faults:
+            return  # A later cut has a look of its own.
+        if cut_at is None and not self.recruiter.is_timed(device.name):
+            self.recruiter.time(self.spec, device)
+            self._typical_work = self._typical_work or self.recruiter.typical_work()
+        if attempt.number != self._number or not self._workforce.is_open(attempt):
             return
-        self._end_stretch(attempt)
-        if attempt.delivers:
-            self._feed(rounds.Delivered(device.name))
-            return
-        spool_lost = attempt.suffer_cut(self.now)
-        self._learn(device, planning.History.faulted)
-        if device.booted_at > self.now + SILENCE_SECONDS:
-            self._tick_at(self.now + SILENCE_SECONDS, device.name)
-        down_seconds = device.booted_at - device.restart_seconds - self.now
-        returns = partial(self._returns, attempt, down_seconds, spool_lost)
-        self._at(device.booted_at, _DEVICE, returns)
+        silent = 0.0 if cut_at is None else now - cut_at
+        doubted = self.spec.replacement_rule == "early" and self._doubt(attempt, silent)
+        if silent or doubted:
+            names = [device.name]
+            self._feed(rounds.Tick(names if silent else (), names if doubted else ()))
+        if silent and not doubted and self.spec.replacement_rule == "early":
+            self._look_at(now + max(LOOK_AGAIN * silent, schedule.HEARTBEAT_SECONDS), attempt)
 
-    def _returns(self, attempt: Attempt, down_seconds: float, spool_lost: bool | None) -> None:
-        device, in_time = attempt.device, attempt.number == self._number
-        seen = spool_lost if in_time else None  # Only a resume shows what became of the spool.
-        self._learn(device, lambda h: h.returned(down_seconds, device.restart_seconds, seen))
-        if in_time:
-            self._feed(rounds.Returned(device.name))
-            if not self._round.closed and self._may_count(attempt):
-                self._begin_stretch(attempt)
+    def _work_left(self, attempt: Attempt) -> float | None:
+        device, now = attempt.device, self._clock.now
+        if not self.recruiter.is_timed(device.name):
+            return None
+        costs = costs_of(device, self._sizes, now)
+        return candidates.seconds_to_finish(self.spec, costs, attempt.step_at(now))
 
-    def _may_count(self, attempt: Attempt) -> bool:
-        """Under a strict deadline, a device stops once even faultless work would be too late."""
-        needed = (self.spec.steps - attempt.step) * attempt.device.step_seconds
-        return not self.scenario.strict_deadline or self.now + needed <= self._round.deadline_at
-
-    def _end_stretch(self, attempt: Attempt) -> None:
-        self._in_stretch.remove(attempt.device.name)
-        seconds = attempt.end_stretch(self.now)
-        self._learn(attempt.device, lambda history: history.worked(seconds))
-
-    def _learn(
-        self, device: Device, lesson: Callable[[planning.History], planning.History]
-    ) -> None:
-        device.history, self._fleet_history = lesson(device.history), lesson(self._fleet_history)
+    def _doubt(self, attempt: Attempt, silent: float) -> bool:
+        risk, now = self._workforce.risk_of(attempt.device), self._clock.now
+        prospect = stand_ins.Prospect(silent, self._work_left(attempt), risk)
+        seconds_left, deadline = self._round.deadline_at - now, self._round.rules.deadline
+        return bool(stand_ins.doubt(prospect, seconds_left, deadline, self._typical_work))
 
     def _finish(self, opened_at: float) -> RoundResult:
-        cost, places = Cost(), self._round.places
+        workforce, places, now = self._workforce, self._round.places, self._clock.now
+        for name, attempt in list(workforce.attempts.items()):
+            has_work = name not in workforce.cut_at or attempt.step > 0
+            if not schedule.goes_on(self.spec, attempt.number, self._number, has_work=has_work):
+                workforce.release(name)
         for name, attempt in self._attempts.items():
-            if name in self._in_stretch:
-                self._end_stretch(attempt)
-            cost.add(attempt.cost)
             self._score_forecast(attempt, missed=places[name] != "delivered")
         if self._number == self.scenario.timeline_round:
             self.timeline = Timeline(
                 round=self._number,
-                seconds=self.now - opened_at,
-                deadline=self.spec.deadline,
+                seconds=now - opened_at,
+                deadline=self._round.rules.deadline,
                 lanes=[
-                    lane_of(attempt, opened_at, self.now, delivered=places[name] == "delivered")
+                    lane_of(attempt, opened_at, now, delivered=places[name] == "delivered")
                     for name, attempt in itertools.islice(self._attempts.items(), MAX_LANES)
                 ],
                 more_devices=max(0, len(self._attempts) - MAX_LANES),
@@ -160,30 +209,29 @@ class Engine:
         return RoundResult(
             number=self._number,
             start=opened_at,
-            seconds=self.now - opened_at,
+            seconds=now - opened_at,
             delivered=self._round.devices("delivered"),
             failed=self._round.devices("failed", *rounds.UNDECIDED),
-            cost=cost,
+            late=self._late,
+            empty_places=max(0, self._round.rules.cohort - self._round.updates),
+            cost=workforce.take_cost(),
         )
 
     def _score_forecast(self, attempt: Attempt, *, missed: bool) -> None:
-        # Overtime moves the deadline that the forecast was about.
-        if attempt.forecast is not None and not self._round.overtime:
+        # The forecast was about the deadline, which overtime moves and an early close forestalls.
+        cut_short = self._clock.now < self._round.deadline_at and missed
+        if attempt.forecast is not None and not (self._round.overtime or cut_short):
             tenth = min(int(attempt.forecast * CALIBRATION_BINS), CALIBRATION_BINS - 1)
             forecasts = self.calibration[tenth]
             forecasts.count += 1
             forecasts.predicted += attempt.forecast
             forecasts.missed += missed
 
-    def _tick_at(self, time: float, *silent: str) -> None:
+    def _tick_at(self, time: float) -> None:
         number = self._number
 
         def tick() -> None:
             if number == self._number:
-                self._feed(rounds.Tick(silent))
+                self._feed(rounds.Tick())
 
-        self._at(time, _AGGREGATOR, tick)
-
-    def _at(self, time: float, rank: int, happen: Callable[[], None]) -> None:
-        if time < math.inf:
-            heapq.heappush(self._queue, (time, rank, next(self._order), happen))
+        self._clock.at(time, AGGREGATOR, tick)

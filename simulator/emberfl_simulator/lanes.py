@@ -7,7 +7,7 @@ from emberfl_simulator.attempt import Attempt
 def lane_of(attempt: Attempt, opened_at: float, closed_at: float, *, delivered: bool) -> Lane:
     spans, marks = [], []
     furthest = 0.0
-    for activity in attempt.log:
+    for activity in attempt.history(closed_at):
         if activity.start > closed_at:
             continue
         start, end = activity.start - opened_at, min(activity.end, closed_at) - opened_at
@@ -32,7 +32,7 @@ def lane_of(attempt: Attempt, opened_at: float, closed_at: float, *, delivered: 
     return Lane(
         device=attempt.device.name,
         outcome="delivered" if delivered else "failed",
-        note="" if delivered else f"at step {attempt.step} of {attempt.spec.steps}",
+        note="" if delivered else f"at step {attempt.step_at(closed_at)} of {attempt.spec.steps}",
         spans=[span for span in spans if span.end - span.start > 1e-9],
         marks=marks,
     )

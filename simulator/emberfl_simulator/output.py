@@ -1,13 +1,12 @@
 """The files that a study leaves in its folder."""
 
-import csv
-import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from emberfl_shared.durable import write_durably
 from emberfl_shared.fields import Message
+from emberfl_shared.spreadsheets import to_csv
 from emberfl_simulator.report import report
 from emberfl_simulator.results import RunResult
 from emberfl_simulator.study import Run
@@ -25,8 +24,8 @@ class Results(Message):
 def write_results(folder: Path, title: str, study: Sequence[Run], runs: list[RunResult]) -> Results:
     results = Results(summary=summarise(runs), runs=runs)
     write_durably(folder / "results.json", results.model_dump_json().encode())
-    write_durably(folder / "runs.csv", _csv(map(_run_record, runs)))
-    write_durably(folder / "rounds.csv", _csv(r for run in runs for r in _round_records(run)))
+    write_durably(folder / "runs.csv", to_csv(map(_run_record, runs)))
+    write_durably(folder / "rounds.csv", to_csv(r for run in runs for r in _round_records(run)))
     write_durably(folder / "report.html", report(title, study, runs).encode(errors="replace"))
     return results
 
@@ -63,22 +62,8 @@ def _round_records(run: RunResult) -> Iterator[Record]:
             "seconds": round_.seconds,
             "delivered": len(round_.delivered),
             "failed": len(round_.failed),
+            "late": len(round_.late),
             **asdict(round_.cost),
             "loss": round_.loss,
             **_scores(round_.metrics),
         }
-
-
-def _csv(records: Iterable[Record]) -> bytes:
-    records = list(records)
-    columns = list(dict.fromkeys(key for record in records for key in record))
-    rows = [columns, *([record.get(column) for column in columns] for record in records)]
-    text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
-    return text.getvalue().encode()
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell

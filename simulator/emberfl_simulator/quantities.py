@@ -62,7 +62,7 @@ def _spread_of(kind: Any) -> Callable[[object], Spread]:
             match written:
                 case Spread():
                     return written
-                case {"values": list(listed)} if len(written) == 1:
+                case {"values": list(listed), **others} if not others:
                     return Spread(values.validate_python(listed))
                 case [_, _] if all(map(math.isfinite, ends := values.validate_python(written))):
                     return Spread(ends, is_range=True)

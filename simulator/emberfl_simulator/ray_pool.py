@@ -20,7 +20,7 @@ class RayPool(Executor):
     def __init__(self) -> None:
         import ray
 
-        self._remote = ray.remote(_apply)
+        self._remote: Any = ray.remote(_apply)
         self._pending: dict[Future[Any], Any] = {}  # with the references that keep their results
         self._closed = False
         self.workers = max(1, int(ray.cluster_resources().get("CPU", 1)))

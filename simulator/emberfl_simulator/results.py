@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue
 
 from emberfl_shared.fields import Message
 from emberfl_shared.timeline import Timeline
+from emberfl_shared.views import Participation
 
 CALIBRATION_BINS = 10
 
@@ -44,7 +45,10 @@ class RoundResult(Message):
     start: float
     seconds: float
     delivered: list[str]
-    failed: list[str]
+    failed: list[str]  # not in by its close
+    late: dict[str, int] = Field(default_factory=dict)  # the round that each was made for
+    empty_places: int = 0  # updates short of the cohort
+    quarantined: dict[str, str] = Field(default_factory=dict)  # why
     cost: Cost
     loss: float | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
@@ -57,6 +61,10 @@ class RunResult(Message):
     seconds: float
     assignments: int
     failed: int
+    late: int  # of the failed, those that counted in a later round
+    empty_places: int
+    participation: Participation
+    reached_target: bool | None = None
     cost: Cost
     metrics: dict[str, float] = Field(default_factory=dict)  # of the last model, on all test data
     model_sha256: str | None = None  # of its changing tensors, as `emberfl job show` gives it

@@ -1,17 +1,19 @@
 """One run of one scenario."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 
+from emberfl_aggregator.decisions.merging.averaging import weighted_mean
 from emberfl_aggregator.decisions.planning import TYPICAL_RATIO
+from emberfl_aggregator.decisions.selection import participation
 from emberfl_shared.layout import changing
 from emberfl_shared.tensors import layout_bytes
 from emberfl_simulator.attempt import Sizes
 from emberfl_simulator.engine import Engine
-from emberfl_simulator.results import Cost, RoundResult, RunResult
+from emberfl_simulator.results import RoundResult, RunResult
 from emberfl_simulator.scenario import Scenario
-from emberfl_simulator.training.federation import Federation
+from emberfl_simulator.training.federation import Federation, Report
 
 PAPER_CNN_BYTES = 6_653_480
 WHOLE_MODEL_RATIO = 0.84  # of the codec, with no earlier model to take a difference from
@@ -19,8 +21,13 @@ WHOLE_MODEL_RATIO = 0.84  # of the codec, with no earlier model to take a differ
 
 def time_only(scenario: Scenario, on_round: Callable[[], None] = lambda: None) -> RunResult:
     engine = Engine(scenario, _sizes(scenario, PAPER_CNN_BYTES))
-    played = []
-    for round_ in engine.play():
+    records, samples = engine.recruiter.records, scenario.job.steps * scenario.job.batch_size
+    for name in engine.fleet if scenario.profiled else ():
+        records[name].samples = samples
+    played: list[RoundResult] = []
+    while len(played) < scenario.job.rounds and (round_ := engine.play_round()):
+        for name in (*round_.delivered, *round_.late):
+            records[name].samples = samples
         played.append(round_)
         on_round()
     return _result(engine, played)
@@ -30,21 +37,44 @@ def with_training(
     scenario: Scenario, pool: Executor, saved: Path, on_round: Callable[[], None] = lambda: None
 ) -> RunResult:
     """`saved` holds the model so far. Timing is cheap, so after a stop it is played again."""
-    assert scenario.training
-    federation = Federation(scenario, scenario.training, pool, saved)
+    training = scenario.training
+    assert training
+    federation = Federation(scenario, training, pool, saved)
     engine = Engine(scenario, _sizes(scenario, layout_bytes(changing(federation.layout))))
-    played = []
-    for round_ in engine.play():
-        federation.train(round_.number, round_.delivered)
-        played.append(round_)
+    for name, count in federation.sample_counts().items() if scenario.profiled else ():
+        engine.recruiter.records[name].samples = count
+    played: list[RoundResult] = []
+    reached = False
+    while len(played) < scenario.job.rounds and not reached and (round_ := engine.play_round()):
+        made_for = dict.fromkeys(round_.delivered, round_.number) | round_.late
+        reports = federation.train(round_.number, made_for, engine.bases_in_use())
+        played.append(_heard(engine, round_, reports))
         on_round()
+        if training.target_accuracy is not None:
+            accuracy = federation.metrics(round_.number).get("accuracy", 0)
+            reached = accuracy >= training.target_accuracy
+    scored = [r.model_copy(update={"metrics": federation.metrics(r.number)}) for r in played]
     metrics, sha256 = federation.finish()
-    scores = federation.scores
-    scored = [
-        r.model_copy(update={"loss": scores.losses[r.number], "metrics": scores.metrics[r.number]})
-        for r in played
-    ]
-    return _result(engine, scored).model_copy(update={"metrics": metrics, "model_sha256": sha256})
+    if scored and metrics:
+        scored[-1] = scored[-1].model_copy(update={"metrics": metrics})
+    reached_target = None if training.target_accuracy is None else reached
+    return _result(engine, scored).model_copy(
+        update={"metrics": metrics, "model_sha256": sha256, "reached_target": reached_target}
+    )
+
+
+def _heard(engine: Engine, round_: RoundResult, reports: Mapping[str, Report]) -> RoundResult:
+    quarantined = {}
+    for name, report in reports.items():
+        record = engine.recruiter.records[name]
+        record.samples, record.loss, terms = report.samples, report.loss, record.standing.terms
+        if report.judged:
+            record.standing = record.standing.after(report.evidence, round_.number)
+        if record.standing.terms > terms:
+            quarantined[name] = record.standing.reason
+    losses = [(report.loss, report.samples) for report in reports.values()]
+    loss = weighted_mean(losses) if losses else None
+    return round_.model_copy(update={"loss": loss, "quarantined": quarantined})
 
 
 def _sizes(scenario: Scenario, model_bytes: int) -> Sizes:
@@ -54,7 +84,8 @@ def _sizes(scenario: Scenario, model_bytes: int) -> Sizes:
 
 
 def _result(engine: Engine, played: list[RoundResult]) -> RunResult:
-    cost = Cost()
+    cost = engine.stop()
+    asked = [record.asked for record in engine.recruiter.records.values()]
     for round_ in played:
         cost.add(round_.cost)
     return RunResult(
@@ -63,6 +94,9 @@ def _result(engine: Engine, played: list[RoundResult]) -> RunResult:
         seconds=sum(round_.seconds for round_ in played),
         assignments=sum(len(round_.delivered) + len(round_.failed) for round_ in played),
         failed=sum(len(round_.failed) for round_ in played),
+        late=sum(len(round_.late) for round_ in played),
+        empty_places=sum(round_.empty_places for round_ in played),
+        participation=participation(asked, len(engine.fleet)),
         cost=cost,
         rounds=played,
         calibration=engine.calibration,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from emberfl_shared.fields import Name
-from emberfl_shared.job_spec import JobSpec, Positive
+from emberfl_shared.job_spec import JobSpec, Positive, count_of
 from emberfl_shared.settings_file import Settings
 from emberfl_simulator.quantities import (
     Amounts,
@@ -52,6 +52,14 @@ class Battery(Settings):
     charging_watts: Amounts = same(0)
 
 
+class Bad(Settings):
+    """Devices whose labels are swapped in pairs: the first class with the last, and so inwards."""
+
+    from_round: Positive = 1
+    pairs: Positive | None = None
+    hides_loss: bool = False
+
+
 class Group(Settings):
     """Devices that are described together."""
 
@@ -66,6 +74,7 @@ class Group(Settings):
     joules_per_megabyte: Amounts = same(1)
     faults: Faults = Faults()
     battery: Battery | None = None
+    bad: Bad | None = None
 
 
 class Model(Settings):
@@ -80,6 +89,7 @@ class Training(Settings):
     shards: Positive = 2
     alpha: Annotated[float, Field(ge=0.001, le=1e6)] = 0.5
     evaluation_samples: Annotated[int, Field(ge=0)] = 1000
+    target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
 class Scenario(Settings):
@@ -88,6 +98,8 @@ class Scenario(Settings):
     model: Model = Model()
     training: Training | None = None
     strict_deadline: bool = False
+    drop_at_fault: bool = False
+    profiled: bool = False
     timeline_round: Positive = 1
 
     @property
@@ -98,9 +110,18 @@ class Scenario(Settings):
     def _consistent(self) -> "Scenario":
         if self.fleet_size > MAX_DEVICES:
             raise ValueError(f"a fleet has at most {MAX_DEVICES:,} devices")
-        needed = self.job.devices_per_round if self.job.reproducible else self.job.quorum or 1
+        cohort = count_of(self.job.devices_per_round, self.fleet_size)
+        needed = cohort if self.job.reproducible else self.job.quorum or 1
         if needed > self.fleet_size:
             raise ValueError(f"a round needs {needed} devices, and there are {self.fleet_size}")
         if self.strict_deadline and (self.job.quorum or self.job.reproducible):
             raise ValueError("with strict_deadline a round never waits, so it has no quorum")
+        if self.drop_at_fault and not self.strict_deadline:
+            raise ValueError("drop_at_fault goes with strict_deadline")
+        if self.job.target:
+            raise ValueError("job.target has no meaning here: list only the devices that it names")
+        if self.training is None and any(group.bad for group in self.devices):
+            raise ValueError("bad devices need [training]")
+        if self.training and self.training.target_accuracy and not self.training.evaluation_samples:
+            raise ValueError("target_accuracy needs evaluation_samples above 0")
         return self

@@ -20,6 +20,14 @@ from emberfl_shared.settings_file import Settings, explain, read_toml, validate
 from emberfl_simulator.scenario import Scenario
 
 MAX_RUNS = 10_000
+# What a strict deadline makes the defaults, as it stands for the papers' simple server.
+PLAIN_FEDAVG = {
+    "selection": "random",
+    "replacement": "none",
+    "late_rounds": 0,
+    "guard": False,
+    "quarantine": False,
+}
 Table = dict[str, Any]
 
 
@@ -93,14 +101,15 @@ def _scenario(table: Table, folder: Path, source: object) -> Scenario:
     if isinstance(job, dict):
         if "training" in table and "task" not in job:
             raise EmberError(f"{source}: [training] needs job.task")
-        job = {"name": "simulated", "task": "none", **job}
+        plain = PLAIN_FEDAVG if table.get("strict_deadline") is True else {}
+        job = {"name": "simulated", "task": "none", **plain, **job}
         if isinstance(weights := job.get("initial_weights"), str):
             job["initial_weights"] = str((folder / weights).resolve())
     try:
         scenario = Scenario.model_validate(table | {"job": job}, context={"folder": folder})
     except ValidationError as error:
         raise EmberError(f"{source}: {explain(error.errors())}") from None
-    if (training := scenario.training) and ".py:" in (training.source or ""):
+    if (training := scenario.training) and training.source and ".py:" in training.source:
         training = training.model_copy(update={"source": f"{folder.resolve() / training.source}"})
         scenario = scenario.model_copy(update={"training": training})
     return scenario

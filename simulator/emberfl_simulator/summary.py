@@ -41,9 +41,19 @@ def _per_assignment(amount: float, run: RunResult) -> float | None:
     return amount / run.assignments if run.assignments else None
 
 
+def _quarantined(run: RunResult) -> int:
+    return len({name for round_ in run.rounds for name in round_.quarantined})
+
+
+_OCCASIONAL = ("late", "quarantined", "missed_target")  # shown only if some run has any
 FIGURES = (
     Figure("failed", "Failed", lambda run: run.failed, number),
     Figure("assignments", "Out of", lambda run: run.assignments, number),
+    Figure("late", "Counted late", lambda run: run.late, number),
+    Figure("quarantined", "Quarantined", _quarantined, number),
+    Figure(
+        "missed_target", "Missed target", lambda run: run.reached_target is False, "{:.0%}".format
+    ),
     Figure(
         "checkpoints_per_100",
         "Checkpoints per 100",
@@ -72,7 +82,7 @@ FIGURES = (
 )
 
 
-def figures(runs: Iterable[RunResult]) -> list[Figure]:
+def figures(runs: Sequence[RunResult]) -> list[Figure]:
     """Those of every run, and then the task's own metrics."""
 
     def metric(name: str) -> Figure:
@@ -80,7 +90,8 @@ def figures(runs: Iterable[RunResult]) -> list[Figure]:
         heading = name[:1].upper() + name[1:]
         return Figure(f"metrics.{name}", heading, lambda run: run.metrics.get(name), written.format)
 
-    return [*FIGURES, *map(metric, sorted({name for run in runs for name in run.metrics}))]
+    metrics = map(metric, sorted({name for run in runs for name in run.metrics}))
+    return [f for f in (*FIGURES, *metrics) if f.key not in _OCCASIONAL or any(map(f.of, runs))]
 
 
 def by_settings(runs: Iterable[RunResult]) -> list[list[RunResult]]:

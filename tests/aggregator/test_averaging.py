@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from emberfl_aggregator.decisions.averaging import average
+from emberfl_aggregator.decisions.merging.averaging import average
 from tests.support.scripted import ok, weights
 
 

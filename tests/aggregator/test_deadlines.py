@@ -3,12 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from emberfl_aggregator.decisions import averaging
+from emberfl_aggregator.decisions.merging import merge
 from emberfl_aggregator.service import background, deliveries
 from emberfl_aggregator.service.refusals import OverError
 from emberfl_shared import codec
 from emberfl_shared.protocol import Result
-from tests.support.scripted import ok, weights
+from tests.support.scripted import PLAIN, ok, weights
 
 
 def test_the_deadline_closes_a_round_that_has_its_quorum(server):
@@ -93,7 +93,7 @@ def test_setting_the_aggregators_clock_moves_no_deadline(server, step):
 
 def test_an_update_from_rounds_ago_is_not_counted(server):
     a, b = server.join("a", "b")
-    server.start(rounds=5, deadline=8)
+    server.start(rounds=5, deadline=8, late_rounds=2)
     old = b.assignment()
     sha256 = b.stage(weights(100), old)
     for _ in range(3):
@@ -121,14 +121,14 @@ def test_a_delivery_whose_reply_was_lost_counts_once(server):
 def test_slow_averaging_holds_up_no_request_and_no_deadline(server, monkeypatch):
     [a] = server.join("a")
     server.start(rounds=2)
-    began, may_end, average = threading.Event(), threading.Event(), averaging.average
+    began, may_end, average = threading.Event(), threading.Event(), merge.average
 
     def slowly(updates):
         began.set()
         assert may_end.wait(60)
         return average(updates)
 
-    monkeypatch.setattr(averaging, "average", slowly)
+    monkeypatch.setattr(merge, "average", slowly)
     ok(a.deliver(weights(1)))
     with ThreadPoolExecutor() as pool:
         chores = pool.submit(background.do_chores, server.aggregator)
@@ -145,7 +145,7 @@ def test_slow_averaging_holds_up_no_request_and_no_deadline(server, monkeypatch)
 @pytest.mark.parametrize("rounds", [5, pytest.param(200, marks=pytest.mark.slow)])
 def test_deliveries_racing_the_deadline_make_one_model_a_round(server, rounds):
     devices = server.join(*(f"d{n:02}" for n in range(20)))
-    server.start(rounds=rounds, quorum=1, deadline=2, weighting="equal")
+    server.start(rounds=rounds, quorum=1, deadline=2, weighting="equal", **PLAIN)
     value_of = {device.name: float(2**n) for n, device in enumerate(devices)}
 
     def hand_in(device, assignment, sha256):

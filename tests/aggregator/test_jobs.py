@@ -24,7 +24,7 @@ def test_a_task_that_no_device_has_is_refused(server):
     assert "join a device first" in detail(server.submit())
     server.join("a", task="mnist")
     assert "did you mean 'mnist'" in detail(server.submit(task="mnsit"))
-    assert ok(server.call("GET", "/jobs")).json() == []
+    assert ok(server.call("GET", "/jobs")).json()["items"] == []
 
 
 def test_submitting_again_changes_nothing_and_a_clash_is_refused(server):

@@ -43,3 +43,8 @@ def test_exact_values_for_the_fleet_of_table_3(rule, failed, checkpoints):
     # Misses are rare enough at an interval of 1 for a sample to have none, and so no spread.
     assert_within_sampling_error([3 * len(r.failed) for r in run.rounds], failed, rounding=0.5)
     assert_within_sampling_error([r.cost.checkpoints for r in run.rounds], checkpoints, rounding=1)
+
+
+def test_all_who_finish_on_the_very_deadline_count():
+    run = simulate({"rounds": 2, "steps": 50, "deadline": 50}, strict_deadline=True)
+    assert (run.assignments, run.failed, run.seconds) == (20, 0, 100)

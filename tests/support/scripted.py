@@ -18,6 +18,7 @@ from emberfl_shared.tensors import from_safetensors
 from emberfl_shared.trust import JoinToken, Trust, new_secret
 
 OPERATOR = {"authorization": "Bearer the-operator"}
+PLAIN = {"late_rounds": 0, "guard": False, "quarantine": False}  # FedAvg and nothing more
 
 
 def weights(value=0.0):
@@ -96,7 +97,9 @@ class Scripted:
         return from_safetensors(ok(self.call("GET", f"/jobs/{name}/model", params=query)).content)
 
     def fleet(self):
-        return {device["name"]: device for device in ok(self.call("GET", "/devices")).json()}
+        return {
+            device["name"]: device for device in ok(self.call("GET", "/devices")).json()["items"]
+        }
 
     def blobs(self):
         files = (self.state / "blobs").rglob("*")

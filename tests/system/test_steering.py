@@ -75,7 +75,9 @@ def test_failures_name_the_device_and_the_cause_and_pass_when_mended(fleet):
 
 def test_a_first_round_gets_a_real_plan_and_a_pause_uploads_a_local_save(fleet):
     agent = fleet.add("a")
-    fleet.submit(steps=100_000, deadline="10h", params={"step_seconds": 0.01})
+    fleet.submit(
+        steps=100_000, deadline="10h", checkpoint="adaptive", params={"step_seconds": 0.01}
+    )
     wait_for(lambda: fleet.device("a").miss_probability is not None)
     assert fleet.device("a").interval > 100
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from pathlib import Path
 
@@ -166,7 +167,8 @@ class Errand:
         match report:
             case Started(step=step, restored=restored):
                 self.error = None
-                self._advance(step=step, saved_step=step)
+                start = secrets.token_hex(3)
+                self._advance(step=step, saved_step=step, start=start, started_from=step)
                 how = f"resumed at step {step}" if restored else "training"
                 self.log(logging.INFO, "resumed" if restored else "started", how, step=step)
                 if restored:

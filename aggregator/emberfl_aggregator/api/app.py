@@ -10,7 +10,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from emberfl_aggregator.api import (
     device_routes,
     download_routes,
-    operator_routes,
+    event_routes,
+    fleet_routes,
+    job_routes,
     problems,
     upload_routes,
 )
@@ -44,7 +46,14 @@ def _body_limit(path: str) -> int:
 def create_app(aggregator: Aggregator) -> FastAPI:
     app = FastAPI(title="emberfl", version=version("emberfl"), openapi_url=None)
     app.state.aggregator = aggregator
-    for routes in (device_routes, upload_routes, download_routes, operator_routes):
+    for routes in (
+        device_routes,
+        upload_routes,
+        download_routes,
+        fleet_routes,
+        job_routes,
+        event_routes,
+    ):
         app.include_router(routes.router, prefix="/v1")
 
     @app.get("/v1/health", status_code=204)

@@ -7,7 +7,8 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from emberfl_aggregator.service import credentials
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.refusals import UnauthenticatedError
+from emberfl_aggregator.service.refusals import ForbiddenError, UnauthenticatedError
+from emberfl_shared.trust import hash_secret
 
 _bearer = HTTPBearer(auto_error=False)
 
@@ -31,8 +32,19 @@ def _device(aggregator: Service, secret: Secret) -> str:
     return credentials.identify_device(aggregator, secret)
 
 
-def require_operator(aggregator: Service, secret: Secret) -> None:
-    credentials.check_operator(aggregator, secret)
+def reader(aggregator: Service, secret: Secret) -> credentials.Caller:
+    return credentials.identify_caller(aggregator, hash_secret(secret))
+
+
+Reader = Annotated[credentials.Caller, Depends(reader)]
+
+
+async def operator(caller: Reader) -> str:
+    """The name of the caller's token, for the audit trail."""
+    if not caller.may_steer:
+        raise ForbiddenError(f"the token {caller.name!r} may only read")
+    return caller.name
 
 
 Device = Annotated[str, Depends(_device)]
+Operator = Annotated[str, Depends(operator)]

@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 
 from emberfl_aggregator.api.callers import Device, Service
-from emberfl_aggregator.service import check_ins, credentials, deliveries
+from emberfl_aggregator.service import check_ins, deliveries, enrolment
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_shared.fields import Name
 from emberfl_shared.protocol import (
@@ -34,8 +34,8 @@ async def certificate_authority(aggregator: Service) -> str:
 
 
 @router.post("/enrolment", status_code=204)
-def enrol(aggregator: Service, enrolment: Enrolment) -> None:
-    credentials.enrol(aggregator, enrolment)
+def enrol(aggregator: Service, message: Enrolment) -> None:
+    enrolment.enrol(aggregator, message)
 
 
 @router.post("/device/check-in", response_model_exclude_defaults=True)

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _STATUSES: dict[type[Exception], int] = {
     refusals.UnauthenticatedError: 401,
+    refusals.ForbiddenError: 403,
     refusals.NotFoundError: 404,
     refusals.ConflictError: 409,
     refusals.OverError: 410,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from emberfl_shared.commands import printable
+from emberfl_shared.text import printable
 
 SERIES = tuple(f"chart-{number}" for number in range(1, 9))
 _COLOURS = {  # light, dark

@@ -28,10 +28,12 @@ _MARKS: dict[MarkKind, tuple[str, str, str]] = {  # name, colour, outline
     "checkpoint": ("Checkpoint", "chart-text", "M-1 -9h2v18h-2z"),
     "uploaded": ("Backed up", "chart-3", "M0 -13l4.5 7h-9z"),
     "resume": ("Resume", "chart-4", "M-3 -5l8 5l-8 5z"),
+    "replaced": ("Stand-in asked", "chart-text", "M0 -6l6 6l-6 6l-6 -6z"),
     "cut": ("Power cut", "chart-bad", "M3 -11l-9 13h5l-2 9l9 -13h-5z"),
 }
 _OUTCOMES: dict[Outcome, tuple[str, str]] = {
     "delivered": ("✓ delivered", "chart-good"),
+    "late": ("✓ late", "chart-muted"),
     "failed": ("✕ failed", "chart-bad"),
     "working": ("working", "chart-muted"),
 }
@@ -49,7 +51,7 @@ def timeline_chart(timeline: Timeline) -> str:
     lanes = timeline.lanes
     shows_deadline = timeline.deadline <= _DEADLINE_WITHIN * timeline.seconds
     clock = _Clock(max(timeline.seconds, timeline.deadline * shows_deadline) or 1)
-    bottom = _TOP + _LANE * len(lanes) + 4
+    bottom: float = _TOP + _LANE * len(lanes) + 4
     parts = list(_axis(clock, bottom))
     parts += _deadline(timeline, clock, bottom, drawn=shows_deadline)
     for number, lane in enumerate(lanes):

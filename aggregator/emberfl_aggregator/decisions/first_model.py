@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from emberfl_aggregator.decisions.screening import fault_in_seeded
+from emberfl_aggregator.decisions.merging.screening import fault_in_seeded
 from emberfl_shared.errors import EmberError
 from emberfl_shared.layout import MAX_MODEL_BYTES, Layout, TensorSpec, changing, with_roles
 from emberfl_shared.settings_file import suggest

@@ -1,9 +1,12 @@
 """One round as a state machine: `advance(round, event, now)` gives a new round and effects.
 
-Each device asked holds a place. A round closes once it has its quorum and either nobody is still
-working or the deadline has passed. Short of its quorum it never closes: it goes into overtime,
-keeps what it has, lets others stand in for silent devices, and restarts its clock when someone
-turns up, since a solar fleet goes dark together every night.
+Each device asked holds a place. A round closes once it has its quorum and either enough updates
+are in, nobody is still working, or the deadline has passed. Late updates from earlier rounds count
+like its own. A doubted device keeps its place but gives up its seat, so that another stands in.
+
+Short of its quorum a round never closes: it goes into overtime, keeps what it has, lets others
+stand in for silent devices, and restarts its clock when someone turns up, since a solar fleet goes
+dark together every night.
 """
 
 from collections import Counter
@@ -15,13 +18,18 @@ PlaceState = Literal["working", "silent", "delivered", "failed"]
 UNDECIDED: tuple[PlaceState, ...] = ("working", "silent")
 # A device asked later than this share of the deadline would mostly spend its battery for nothing.
 RECRUITING_SHARE = 0.5
+# Stand-ins may fail in turn, but a round that nobody can finish must not drain the whole fleet.
+MOST_PLACES_A_SEAT = 3
 
 
 @dataclass(frozen=True)
 class Rules:
-    cohort: int
+    cohort: int  # the updates wanted
     quorum: int
     deadline: float
+    spares: int = 0  # seats beyond the cohort; below zero if late work has taken some
+    close_at: int | None = None  # updates that are enough, if fewer than the cohort
+    second_call: bool = False  # FedFM: at the deadline, drop the missing and ask as many others
 
 
 @dataclass(frozen=True)
@@ -29,16 +37,23 @@ class Round:
     rules: Rules
     deadline_at: float
     places: Mapping[str, PlaceState] = field(default_factory=dict)
+    doubted: frozenset[str] = frozenset()
+    late: frozenset[str] = frozenset()  # devices whose work for an earlier round counts here
     overtime: bool = False
     closed: bool = False
 
     def devices(self, *states: PlaceState) -> list[str]:
         return sorted(device for device, state in self.places.items() if state in states)
 
+    @property
+    def updates(self) -> int:
+        return len(self.devices("delivered")) + len(self.late)
+
 
 @dataclass(frozen=True)
 class Tick:
     silent: Collection[str] = ()  # devices that have missed their heartbeats
+    doubted: Collection[str] = ()  # devices that are unlikely to deliver in time
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,13 @@ class Delivered:
 
 
 @dataclass(frozen=True)
+class DeliveredLate:
+    """An update of an earlier round has come. Its device gets no second voice in this one."""
+
+    device: str
+
+
+@dataclass(frozen=True)
 class Failed:
     device: str
 
@@ -71,9 +93,25 @@ class Outage:
 
 
 @dataclass(frozen=True)
+class Extended:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Forced:
+    """The operator wants the round closed with the updates that it has."""
+
+
+@dataclass(frozen=True)
 class Recruit:
     count: int
     exclude: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    devices: list[str]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -83,8 +121,10 @@ class Close:
     reason: str
 
 
-Event = Tick | Recruited | Returned | Delivered | Failed | Outage
-Effect = Recruit | Close
+Event = (
+    Tick | Recruited | Returned | Delivered | DeliveredLate | Failed | Outage | Extended | Forced
+)
+Effect = Recruit | Dismiss | Close
 
 
 def open_round(rules: Rules, now: float) -> Round:
@@ -96,13 +136,16 @@ def advance(round_: Round, event: Event, now: float) -> tuple[Round, list[Effect
         return round_, []
     round_ = apply(round_, event, now)
     rules, tally = round_.rules, Counter(round_.places.values())
-    overdue = now >= round_.deadline_at
+    updates, overdue = tally["delivered"] + len(round_.late), now >= round_.deadline_at
+    enough = updates >= (rules.close_at or rules.cohort)
     all_answered = bool(round_.places) and not tally["working"] + tally["silent"]
-    if tally["delivered"] >= rules.quorum and (overdue or all_answered):
-        when = "every device answered" if all_answered else "the deadline passed"
-        reason = f"{when}; {tally['delivered']} of {len(round_.places)} delivered"
-        close = Close(round_.devices("delivered"), round_.devices(*UNDECIDED), reason)
-        return replace(round_, closed=True), [close]
+    if isinstance(event, Forced):
+        return _close(round_, "the operator closed it")
+    if overdue and rules.second_call and not (round_.overtime or enough or all_answered):
+        return _second_call(round_, now)
+    if updates >= rules.quorum and (enough or overdue or all_answered):
+        when = "enough were in" if enough else "the deadline passed"
+        return _close(round_, "every device answered" if all_answered else when)
     if overdue and not round_.overtime:
         round_ = replace(round_, overtime=True)
     # Recruiting again straight after recruiting would find nobody new.
@@ -111,18 +154,18 @@ def advance(round_: Round, event: Event, now: float) -> tuple[Round, list[Effect
 
 def describe(round_: Round) -> str:
     """What an open round is waiting for."""
-    delivered, rules = len(round_.devices("delivered")), round_.rules
+    updates, rules = round_.updates, round_.rules
     working, silent = round_.devices("working"), round_.devices("silent")
     awaited = []
     if working:
         awaited.append(f"{_listed(working)} to finish")
     if silent:
         awaited.append(f"{_listed(silent)} to come back")
-    if (missing := max(rules.quorum, 1) - delivered - len(working) - len(silent)) > 0:
+    if (missing := max(rules.quorum, 1) - updates - len(working) - len(silent)) > 0:
         awaited.append(f"{missing} more device{'s' * (missing > 1)} to be available")
-    late = "past the deadline with " if round_.overtime and delivered < rules.quorum else ""
+    late = "past the deadline with " if round_.overtime and updates < rules.quorum else ""
     return (
-        f"{late}{delivered} of {rules.cohort} in, quorum {rules.quorum}; "
+        f"{late}{updates} of {rules.cohort} in, quorum {rules.quorum}; "
         f"waiting for {' and '.join(awaited) or 'the round to close'}"
     )
 
@@ -130,18 +173,24 @@ def describe(round_: Round) -> str:
 def apply(round_: Round, event: Event, now: float) -> Round:
     """Record an event without acting on it."""
     match event:
-        case Tick(silent):
+        case Tick(silent, doubted):
+            if doubted:
+                round_ = replace(round_, doubted=round_.doubted.union(doubted))
             return _move(round_, silent, ("working",), "silent")
         case Recruited(devices) if devices:
-            return _move(_restart_clock(round_, now), devices, (None, "failed"), "working")
+            return _move(_turn_up(round_, devices, now), devices, (None, "failed"), "working")
         case Returned(device) if round_.places.get(device) in UNDECIDED:
-            return _move(_restart_clock(round_, now), [device], UNDECIDED, "working")
+            return _move(_turn_up(round_, [device], now), [device], UNDECIDED, "working")
         case Delivered(device):
             return _move(round_, [device], UNDECIDED, "delivered")
+        case DeliveredLate(device):
+            return replace(round_, late=round_.late | {device})
         case Failed(device):
             return _move(round_, [device], UNDECIDED, "failed")
         case Outage(seconds):
             return replace(round_, deadline_at=round_.deadline_at + seconds)
+        case Extended(seconds):
+            return replace(round_, deadline_at=max(round_.deadline_at, now) + seconds)
     return round_
 
 
@@ -152,22 +201,43 @@ def _move(
     return replace(round_, places={**round_.places, **moved}) if moved else round_
 
 
-def _restart_clock(round_: Round, now: float) -> Round:
-    if now < round_.deadline_at or len(round_.devices("delivered")) >= round_.rules.quorum:
+def _turn_up(round_: Round, devices: Collection[str], now: float) -> Round:
+    if not round_.doubted.isdisjoint(devices):
+        round_ = replace(round_, doubted=round_.doubted.difference(devices))
+    if now < round_.deadline_at or round_.updates >= round_.rules.quorum:
         return round_
     return replace(round_, deadline_at=now + round_.rules.deadline, overtime=True)
 
 
+def _close(round_: Round, when: str) -> tuple[Round, list[Effect]]:
+    delivered = round_.devices("delivered")
+    late = f", and {len(round_.late)} from earlier rounds" if round_.late else ""
+    reason = f"{when}; {len(delivered)} of {len(round_.places)} delivered{late}"
+    return replace(round_, closed=True), [Close(delivered, round_.devices(*UNDECIDED), reason)]
+
+
+def _second_call(round_: Round, now: float) -> tuple[Round, list[Effect]]:
+    missing = round_.devices(*UNDECIDED)
+    round_ = _move(round_, missing, UNDECIDED, "failed")
+    round_ = replace(round_, deadline_at=now + round_.rules.deadline, overtime=True)
+    dismiss = Dismiss(missing, "missed the deadline, and was replaced")
+    return round_, [dismiss, Recruit(len(missing), round_.late.union(round_.places))]
+
+
 def _recruit(round_: Round, tally: Counter[PlaceState], now: float) -> list[Effect]:
-    rules = round_.rules
-    seated = tally["delivered"] + tally["working"] + (0 if round_.overtime else tally["silent"])
-    short = seated < max(rules.quorum, 1)
-    early = round_.deadline_at - now >= rules.deadline * (1 - RECRUITING_SHARE)
-    if seated >= rules.cohort or not (short or early):
-        return []
-    # A device that failed gets another attempt only if the round cannot close without one.
-    exclude = round_.devices("delivered", *UNDECIDED) if short else round_.places
-    return [Recruit(rules.cohort - seated, frozenset(exclude))]
+    rules, places = round_.rules, round_.places
+    seat_holders: tuple[PlaceState, ...] = ("working",) if round_.overtime else UNDECIDED
+    present = tally["delivered"] + sum(tally[state] for state in seat_holders)
+    unseated = sum(places.get(device) in seat_holders for device in round_.doubted)
+    seats = max(rules.cohort + rules.spares, rules.quorum, 1)
+    free = seats - present + unseated
+    if present + len(round_.late) < max(rules.quorum, 1):
+        # Only now does a device that failed get another attempt.
+        return [Recruit(free, round_.late.union(round_.devices("delivered", *UNDECIDED)))]
+    if round_.deadline_at - now < rules.deadline * (1 - RECRUITING_SHARE):
+        free = free if unseated else 0
+    free = min(free, MOST_PLACES_A_SEAT * seats - len(places))
+    return [Recruit(free, round_.late.union(places))] if free > 0 else []
 
 
 def _listed(devices: list[str], most: int = 5) -> str:

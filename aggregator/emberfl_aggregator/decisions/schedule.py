@@ -1,17 +1,43 @@
-"""Which round comes next in a job, under which rules, and when a failed device is tried again."""
+"""Which round comes next in a job, under which rules, and what becomes of stragglers."""
 
 import math
+import statistics
+from collections.abc import Iterable
 
+from emberfl_aggregator.decisions import selection
+from emberfl_aggregator.decisions.merging import robust
 from emberfl_aggregator.decisions.rounds import Rules
-from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.errors import EmberError
+from emberfl_shared.job_spec import JobSpec, count_of
 from emberfl_shared.protocol import AssignmentKind
 
 # Building a first model takes no training, so a dead device should not hold it up for long.
 INITIALIZE_DEADLINE = 60.0
+AUTO_FACTOR = 2.0  # times a typical device's work
+LEAST_AUTO_DEADLINE = 300.0  # leaves a device with little work the time to reboot
 LONGEST_REST = 3600.0
 HEARTBEAT_SECONDS = 10.0
 MISSED_HEARTBEATS = 3
 LEAST_STUCK_SECONDS = 180.0
+
+
+def check(spec: JobSpec, fleet_size: int) -> None:
+    """Refuse a job that this aggregator or fleet could not run."""
+    selection.rule_named(spec.selection_rule)
+    robust.rule_named(spec.averaging)
+    cohort = count_of(spec.devices_per_round, fleet_size)
+    if fault := spec.fault_with_cohort(cohort):
+        raise EmberError(f"with {fleet_size} devices, {fault}")
+    if spec.reproducible and fleet_size < cohort:
+        raise EmberError(
+            f"a reproducible job draws from the devices enrolled when it is submitted: "
+            f"{fleet_size} offer {spec.task!r}, but devices_per_round is {cohort}"
+        )
+    if fleet_size < spec.least_updates:
+        raise EmberError(
+            f"multi_krum needs {spec.least_updates} updates a round to withstand "
+            f"{spec.bad_devices} bad, and only {fleet_size} devices offer {spec.task!r}"
+        )
 
 
 def kind_of_round(spec: JobSpec, number: int) -> AssignmentKind | None:
@@ -23,19 +49,59 @@ def kind_of_round(spec: JobSpec, number: int) -> AssignmentKind | None:
     return "evaluate" if number == spec.rounds + 1 and spec.final_evaluation else None
 
 
-def rules_for(spec: JobSpec, kind: AssignmentKind, fleet_size: int) -> Rules:
-    """`fleet_size` counts the devices that offer the task, whether online or not."""
+def typical(work_seconds: Iterable[float | None]) -> float | None:
+    known = [seconds for seconds in work_seconds if seconds is not None and seconds < math.inf]
+    return statistics.median(known) if known else None
+
+
+def rules_for(
+    spec: JobSpec,
+    kind: AssignmentKind,
+    fleet_size: int,
+    typical_work: float | None = None,
+    late_work: int = 0,
+) -> Rules:
+    """`fleet_size` counts the devices that the job may use, whether online or not.
+
+    `late_work` counts the updates that are expected from earlier rounds. They take seats, or else
+    each stand-in would add one to a backlog that never clears.
+    """
+    deadline = spec.deadline_seconds
+    if spec.deadline == "auto" and typical_work is not None:
+        deadline = max(AUTO_FACTOR * typical_work, LEAST_AUTO_DEADLINE)
     if kind == "initialize":
-        return Rules(1, 1, min(spec.deadline, INITIALIZE_DEADLINE))
-    cohort = spec.devices_per_round
+        return Rules(1, 1, min(deadline, INITIALIZE_DEADLINE))
+    cohort = count_of(spec.devices_per_round, fleet_size)
     if spec.reproducible:
-        quorum = max(1, min(cohort, fleet_size))  # Fewer only if the operator has removed some.
-    elif kind == "evaluate":
-        quorum = 0
-    else:
-        # Half, so that the first device awake cannot run through the job on its own data.
-        quorum = spec.quorum or max(1, math.ceil(min(cohort, fleet_size) / 2))
-    return Rules(cohort, quorum, spec.deadline)
+        # Fewer only if the operator has removed some.
+        return Rules(cohort, max(1, min(cohort, fleet_size)), deadline)
+    if kind == "evaluate":
+        return Rules(cohort, 0, deadline)
+    close_at = count_of(spec.close_at, cohort) if spec.close_at else None
+    # Half, so that the first device awake cannot run through the job on its own data.
+    half = min(math.ceil(min(cohort, fleet_size) / 2), close_at or cohort)
+    quorum = max(spec.quorum or half, spec.least_updates)
+    spares = count_of(spec.over_select or 0, cohort) - late_work
+    second_call = spec.replacement_rule == "fedfm"
+    return Rules(max(cohort, quorum), quorum, deadline, spares, close_at, second_call)
+
+
+def goes_on(spec: JobSpec, made_for: int, closing: int, *, has_work: bool) -> bool:
+    """Whether an unfinished assignment outlives the round `closing`, to count in a later one.
+
+    A device with no work done or under way had better start on the newest model.
+    """
+    return has_work and made_for > 0 and closing < min(made_for + spec.most_staleness, spec.rounds)
+
+
+def is_expected(work_left: float | None, deadline: float, *, online: bool) -> bool:
+    """Whether late work should arrive during the round that is opening."""
+    return online and (work_left or 0) <= deadline
+
+
+def can_spare_one(spec: JobSpec, fleet_size: int) -> bool:
+    """A quarantine lasts a number of rounds, so it must leave enough devices to close them."""
+    return fleet_size > max(spec.quorum or 1, spec.least_updates)
 
 
 def is_stuck(still_seconds: float, deadline: float, step_seconds: float | None) -> bool:

@@ -1,14 +1,172 @@
-"""Which devices take part in a round."""
+"""Which devices take part in a round. A rule maps a `Request` to names, each with its reason."""
 
 import hashlib
 import heapq
-from collections.abc import Iterable
+import math
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from emberfl_aggregator import plugins
+from emberfl_shared.durations import spoken
+from emberfl_shared.errors import EmberError
+from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.views import Participation
+
+# `balanced` weighs a random shortlist, so that its cost does not grow with the fleet.
+SHORTLIST_FACTOR, LEAST_SHORTLIST = 3, 40
+SPEED_POWER = 2.0
+PATIENCE = 3  # times the wait that an even rota would give
+OVERDUE_SHARE = 0.25  # of the seats
+LOW_CHARGE = 40.0
+ALL_NEEDED = "every available device is needed"
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A device that is online and free. None is what it has not yet shown in this job."""
+
+    name: str
+    rounds_waited: int = 0  # since it was last asked
+    work_seconds: float | None = None  # for a whole assignment without a fault
+    finish_chance: float | None = None  # by the planner
+    transfer_seconds: float | None = None  # for one model
+    seconds_per_sample: float | None = None
+    samples: int | None = None
+    loss: float | None = None  # in its last training
+    charge: float = 100.0  # percent, the mains counting as full
+
+
+@dataclass(frozen=True)
+class Request:
+    candidates: Sequence[Candidate]
+    count: int
+    round: int
+    seed: int
+    cohort: int
+    fleet_size: int
+
+    def lot(self, name: str) -> float:
+        """Uniform in (0, 1), and the same whenever this device is drawn for this round."""
+        digest = _digest(self.seed, f"weighted {self.round}", name)
+        return (int.from_bytes(digest[:6], "big") + 0.5) / 2**48
+
+
+Rule = Callable[[Request], Mapping[str, str]]
 
 
 def draw(devices: Iterable[str], count: int, seed: int, round_number: int) -> list[str]:
     """A uniform sample. A device's lot does not depend on who else is listed, or in what order."""
+    return heapq.nsmallest(count, devices, key=lambda name: _digest(seed, round_number, name))
 
-    def lot(device: str) -> bytes:
-        return hashlib.blake2b(f"{seed}/{round_number}/{device}".encode(), digest_size=8).digest()
 
-    return heapq.nsmallest(count, devices, key=lot)
+def shortlist_size(spec: JobSpec, count: int, fleet_size: int) -> int:
+    """How many devices, in the order of `draw`, the rule is to be shown."""
+    if spec.selection_rule == "balanced":
+        return max(SHORTLIST_FACTOR * count, LEAST_SHORTLIST)
+    return count if spec.selection_rule == "random" else fleet_size
+
+
+def rule_named(name: str) -> Rule:
+    return plugins.named("selection", name, _RULES)
+
+
+def choose(spec: JobSpec, request: Request) -> dict[str, str]:
+    if spec.selection_rule != "random" and len(request.candidates) <= request.count:
+        return {candidate.name: ALL_NEEDED for candidate in request.candidates}
+    try:
+        chosen = dict(rule_named(spec.selection_rule)(request))
+        if not chosen.keys() <= {candidate.name for candidate in request.candidates}:
+            raise EmberError("it named a device that is no candidate")
+    except Exception as error:
+        if spec.selection_rule in _RULES:
+            raise
+        why = f"drawn at random, as the selection {spec.selection_rule!r} failed: {error!r}"
+        return dict.fromkeys(at_random(request), why)
+    return {name: str(why) for name, why in list(chosen.items())[: request.count]}
+
+
+def at_random(request: Request) -> dict[str, str]:
+    return {candidate.name: "drawn at random" for candidate in request.candidates[: request.count]}
+
+
+def fedfm(request: Request) -> dict[str, str]:
+    """The lowest S = (alpha / B + kappa V / P) / V, read as seconds a sample."""
+
+    def score(device: Candidate) -> float:
+        if not device.samples or device.seconds_per_sample is None:
+            return 0.0  # It has to work once to be measured.
+        return (device.transfer_seconds or 0) / device.samples + device.seconds_per_sample
+
+    return {
+        device.name: f"S is {spoken(score(device))} a sample"
+        if score(device)
+        else "not yet measured"
+        for device in heapq.nsmallest(request.count, request.candidates, key=score)
+    }
+
+
+def balanced(request: Request) -> dict[str, str]:
+    """A lottery that favours the likely, fast, charged and useful, and starves nobody."""
+    candidates = request.candidates
+    work = _median(device.work_seconds for device in candidates)
+    samples = _median(device.samples for device in candidates)
+    loss = _median(device.loss for device in candidates)
+
+    def weight(device: Candidate) -> float:
+        chance = 1.0 if device.finish_chance is None else max(device.finish_chance, 0.1)
+        speed = 1 / _relative(device.work_seconds, work, 0.5, 5)
+        # Both are the device's own word, so neither may count for much.
+        value = _relative(device.samples, samples, 0.25, 4) * _relative(device.loss, loss, 0.5, 2)
+        charge = min(max(device.charge / LOW_CHARGE, 0.1), 1)
+        return float(chance**2 * speed**SPEED_POWER * math.sqrt(value) * charge)
+
+    patience = PATIENCE * request.fleet_size / request.cohort
+    overdue = [device for device in candidates if device.rounds_waited > patience]
+    # A stand-in is picked to finish, so only a round's first call makes room for them.
+    room = math.ceil(OVERDUE_SHARE * request.count) if request.count >= request.cohort else 0
+    chosen = {
+        device.name: f"its turn, after {device.rounds_waited} rounds"
+        for device in heapq.nlargest(room, overdue, key=lambda device: device.rounds_waited)
+    }
+    rest = [device for device in candidates if device.name not in chosen]
+    drawn = heapq.nsmallest(
+        request.count - len(chosen), rest, key=lambda d: -math.log(request.lot(d.name)) / weight(d)
+    )
+    return chosen | {device.name: _merits(device, weight(device)) for device in drawn}
+
+
+def participation(asked: Iterable[int], fleet_size: int) -> Participation:
+    counts = [count for count in asked if count]
+    never, squares = max(fleet_size - len(counts), 0), sum(count**2 for count in counts)
+    return Participation(
+        never_asked=never,
+        fewest=0 if never else min(counts, default=0),
+        most=max(counts, default=0),
+        evenness=sum(counts) ** 2 / ((len(counts) + never) * squares) if squares else 1,
+    )
+
+
+def _merits(device: Candidate, weight: float) -> str:
+    if device.work_seconds is None or device.finish_chance is None:
+        return "drawn, and not yet measured"
+    return (
+        f"drawn with weight {weight:.2f}: {spoken(device.work_seconds)} of work, "
+        f"{device.finish_chance:.0%} likely to finish"
+    )
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None and value > 0]
+    return statistics.median(known) if known else None
+
+
+def _relative(value: float | None, typical: float | None, least: float, most: float) -> float:
+    return 1.0 if value is None or not typical else min(max(value / typical, least), most)
+
+
+def _digest(seed: int, occasion: int | str, name: str) -> bytes:
+    return hashlib.blake2b(f"{seed}/{occasion}/{name}".encode(), digest_size=8).digest()
+
+
+_RULES: dict[str, Rule] = {"balanced": balanced, "fedfm": fedfm, "random": at_random}

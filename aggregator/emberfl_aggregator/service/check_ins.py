@@ -3,7 +3,15 @@
 from sqlmodel import Session, col, delete, select, update
 
 from emberfl_aggregator.decisions import rounds
-from emberfl_aggregator.service import clones, planning, promotions, queries, round_driver
+from emberfl_aggregator.service import (
+    assignments,
+    clones,
+    planning,
+    promotions,
+    queries,
+    round_driver,
+    watching,
+)
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.store.tables import (
@@ -45,6 +53,11 @@ def _hear(change: Change, device: DeviceRow, message: CheckIn) -> bool:
     resumed = device.pause is not None and message.pause is None
     appeared = restarted or resumed or device.expected_by < change.now
     planning.record_telemetry(change, device, message.telemetry, restarted=restarted)
+    in_hand = queries.open_assignments(change.session, name)
+    for assignment in in_hand if restarted and device.run else ():
+        _record_cut(change, assignment, device)
+    if message.pause and message.pause != device.pause:
+        change.tell("paused", f"{name} paused: {PAUSE_MEANINGS[message.pause]}", device=name)
     device.run, device.last_seen, device.pause = message.run, change.now, message.pause
     if restarted:
         _start_afresh(change, name, message)
@@ -53,7 +66,7 @@ def _hear(change: Change, device: DeviceRow, message: CheckIn) -> bool:
 
     device.working_on = message.progress.assignment if message.progress else device.working_on
     device.expected_by = change.now + change.pace.silence_allowed(working=False)
-    for assignment in queries.open_assignments(change.session, name):
+    for assignment in in_hand:
         if appeared:
             assignment.moved_at = change.now
         if resumed:
@@ -91,6 +104,13 @@ def _start_afresh(change: Change, device: str, message: CheckIn) -> None:
     change.session.exec(update(ParticipantRow).where(own_rows).values(rests_until=0))
 
 
+def _record_cut(change: Change, assignment: AssignmentRow, device: DeviceRow) -> None:
+    """Call it before `last_seen` moves."""
+    assignments.mark(assignment, "cut", watching.last_heard(assignment, device), assignment.step)
+    assignments.mark(assignment, "back", change.now, assignment.step)
+    assignments.tell(change, assignment, "cut", f"back after a cut at about step {assignment.step}")
+
+
 def _hear_about(
     change: Change,
     assignment: AssignmentRow,
@@ -99,6 +119,8 @@ def _hear_about(
     *,
     restarted: bool,
 ) -> None:
+    if assignment.state not in rounds.UNDECIDED:
+        return  # Hearing about another assignment has closed a round, and ended this one.
     if restarted:
         assignment.step = assignment.saved_step
     if message.progress and message.progress.assignment == assignment.id:
@@ -109,13 +131,14 @@ def _hear_about(
         # No fault: it keeps its place as one that is switched off does, and others may stand in.
         assignment.problem = f"paused: {PAUSE_MEANINGS[message.pause]}"
         if assignment.state == "working":
-            row = queries.round_of(change.session, assignment)
-            round_driver.drive(change, row, rounds.Tick([device.name]))
-    elif assignment.state == "silent" and round_driver.stuck(change, assignment):
+            assignments.mark(assignment, "silent", change.now, assignment.step)
+            round_driver.report(change, assignment, rounds.Tick([device.name]))
+    elif assignment.state == "silent" and watching.stuck(change, assignment):
         assignment.problem = assignment.problem or "it checks in, but makes no progress"
     elif restarted or assignment.state == "silent":
-        row = queries.round_of(change.session, assignment)
-        round_driver.drive(change, row, rounds.Returned(device.name))
+        if not restarted:
+            assignments.mark(assignment, "heard", change.now, assignment.step)
+        round_driver.report(change, assignment, rounds.Returned(device.name))
     planning.replan(change, assignment, device)
 
 

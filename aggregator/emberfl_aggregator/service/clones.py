@@ -56,5 +56,5 @@ def judge(change: Change, device: DeviceRow, run: str) -> Verdict:
     return verdict
 
 
-def is_cloned(device: DeviceRow, now: float) -> bool:
-    return device.cloned_at is not None and now - device.cloned_at < SHOWN_SECONDS
+def is_cloned(cloned_at: float | None, now: float) -> bool:
+    return cloned_at is not None and now - cloned_at < SHOWN_SECONDS

@@ -4,15 +4,19 @@ The arithmetic runs outside any transaction. It depends on nothing but committed
 immutable blobs, so after a crash at any point it runs again and gives the same bytes.
 """
 
-import logging
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
-from sqlmodel import select
+from sqlmodel import Session, select
 
-from emberfl_aggregator.decisions import averaging, first_model
-from emberfl_aggregator.service import deliveries, queries, round_driver, uploads
+from emberfl_aggregator.decisions import first_model
+from emberfl_aggregator.decisions.merging import averaging
+from emberfl_aggregator.decisions.merging.merge import Contribution, Memory, Merged, merge
+from emberfl_aggregator.decisions.merging.summary import Summary
+from emberfl_aggregator.service import deliveries, queries, round_driver, standings, uploads
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.uploads import StoredBytes, Upload
@@ -23,20 +27,20 @@ from emberfl_shared.layout import changing, with_roles
 from emberfl_shared.protocol import Result
 from emberfl_shared.tensors import Tensors, layout_bytes
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class _Delivery:
-    assignment: str
+    assignment: AssignmentRow
     result: Result
     stored: StoredBytes | None
+    base_model: str | None
+    trusted: bool
 
     def tensors(self, base: Tensors) -> averaging.Update:
         try:
             yield from codec.Decoder(self.stored.stream() if self.stored else [], base).tensors()
         except BadBlobError as error:
-            raise _LostUpdateError(self.assignment) from error
+            raise _LostUpdateError(self.assignment.id) from error
 
 
 class _LostUpdateError(Exception):
@@ -73,39 +77,72 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
 def _close(aggregator: Aggregator, row: RoundRow) -> None:
     with aggregator.database.read() as session:
         job = session.get_one(JobRow, row.job)
-        delivered = []
-        for assignment in queries.assignments_in(session, row):
-            if assignment.state == "delivered":
-                result, stored = Result.model_validate(assignment.result), None
-                if result.sha256 and row.kind != "evaluate":
-                    upload = Upload(assignment.device, assignment.id, result.sha256)
-                    stored = uploads.finished(aggregator, session, upload)
-                delivered.append(_Delivery(assignment.id, result, stored))
+        counted = queries.counted_in(session, row.job, row.number)
+        delivered = [_delivery(aggregator, session, assignment) for assignment in counted]
 
     if row.kind != "evaluate" and not delivered:
         raise _OvertakenError
-    model = None
+    model, merged = None, None
     pins: dict[str, object] = {}
     if row.kind == "initialize":
         model, pins = _first_model(aggregator, job, delivered[0])
-    elif row.kind == "train" and row.base_model:
-        base = aggregator.models.load(job.name, row.base_model)
-        by_samples = queries.spec_of(job).weighting == "samples"
-        updates = ((d.result.samples if by_samples else 1, d.tensors(base)) for d in delivered)
-        model = aggregator.models.save(job.name, averaging.average(updates))
+    elif row.kind == "train":
+        merged = _merge(aggregator, job, row, delivered)
+        model, memory = aggregator.models.save(job.name, merged.model), merged.memory
+        optimizer = aggregator.models.save(job.name, memory.optimizer) if memory.optimizer else None
+        pins = {"optimizer": optimizer, "typical_norm": memory.typical_norm}
 
     with _amending(aggregator, row) as (change, current):
-        counted = [
-            a.id for a in queries.assignments_in(change.session, row) if a.state == "delivered"
-        ]
-        if counted != [delivery.assignment for delivery in delivered]:
+        counted = queries.counted_in(change.session, row.job, row.number)
+        if [a.id for a in counted] != [delivery.assignment.id for delivery in delivered]:
             raise _OvertakenError
         job = change.session.get_one(JobRow, row.job).sqlmodel_update(pins)
         current.state, current.closed_at, current.model = "closed", change.now, model
-        _record_scores(change, current, [delivery.result for delivery in delivered])
-        log.info("job %s, round %d: %s", job.name, row.number, row.reason)
+        _record_scores(change, current, delivered)
+        if merged:
+            standings.record(change, job, row.number, counted, merged)
+            story = f"round {row.number} of {job.name} closed: {current.reason}"
+            change.tell("round_closed", story, job=job.name, number=row.number)
         round_driver.sweep(change)  # Other jobs have waited longer for these devices.
         round_driver.open_next(change, job, row.number + 1, model or row.base_model)
+
+
+def _delivery(aggregator: Aggregator, session: Session, assignment: AssignmentRow) -> _Delivery:
+    row, result = queries.round_of(session, assignment), Result.model_validate(assignment.result)
+    stored = None
+    if result.sha256 and row.kind != "evaluate":
+        upload = Upload(assignment.device, assignment.id, result.sha256)
+        stored = uploads.finished(aggregator, session, upload)
+    trusted = standings.of(session, assignment).state == "trusted"
+    return _Delivery(assignment, result, stored, row.base_model, trusted)
+
+
+def _merge(
+    aggregator: Aggregator, job: JobRow, row: RoundRow, delivered: list[_Delivery]
+) -> Merged:
+    models = aggregator.models
+    assert row.base_model and job.layout_sha256
+
+    def contribution(delivery: _Delivery) -> Contribution:
+        base = partial(models.load, job.name, delivery.base_model)
+        return Contribution(
+            samples=delivery.result.samples,
+            loss=delivery.result.loss,
+            staleness=row.number - delivery.assignment.round,
+            summary=Summary.model_validate(delivery.assignment.summary),
+            trusted=delivery.trusted,
+            base=base,
+            tensors=lambda: delivery.tensors(base()),
+        )
+
+    return merge(
+        queries.spec_of(job),
+        models.layout(job.name, job.layout_sha256),
+        models.load(job.name, row.base_model),
+        [contribution(delivery) for delivery in delivered],
+        Memory(models.read(job.name, job.optimizer) if job.optimizer else {}, job.typical_norm),
+        lambda: tempfile.TemporaryFile(dir=aggregator.state),  # /tmp may be in memory.
+    )
 
 
 def _first_model(
@@ -127,12 +164,14 @@ def _first_model(
     return models.save(job.name, {name: tensors[name] for name in changing(layout)}), pins
 
 
-def _record_scores(change: Change, row: RoundRow, results: Sequence[Result]) -> None:
+def _record_scores(change: Change, row: RoundRow, delivered: Sequence[_Delivery]) -> None:
+    results = [delivery.result for delivery in delivered]
     if losses := [(r.loss, r.samples) for r in results if r.loss is not None and r.samples > 0]:
         row.loss = averaging.weighted_mean(losses)
     # Devices score the model that they are given, which is the round before's.
     if scored := change.session.get(RoundRow, (row.job, row.number - 1)):
-        scored.metrics = averaging.mean_metrics(r.evaluation for r in results if r.evaluation)
+        on_time = (d.result.evaluation for d in delivered if d.assignment.round == row.number)
+        scored.metrics = averaging.mean_metrics(filter(None, on_time))
 
 
 @contextmanager

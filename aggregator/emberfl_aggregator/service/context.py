@@ -1,10 +1,12 @@
 """What every service function works with."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from pathlib import Path
 
 from sqlmodel import Session
@@ -14,8 +16,16 @@ from emberfl_aggregator.service.wakeups import Wakeups
 from emberfl_aggregator.store.blobs import BlobStore
 from emberfl_aggregator.store.database import Database
 from emberfl_aggregator.store.models import ModelStore
+from emberfl_aggregator.store.tables import EventRow
+from emberfl_shared import logs
 from emberfl_shared.durable import make_folder
 from emberfl_shared.trust import Trust
+
+log = logging.getLogger(__name__)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, timezone.utc)
 
 
 @dataclass(frozen=True)
@@ -38,8 +48,31 @@ class Change:
     session: Session
     now: float
     pace: Pace
+    events: list[EventRow] = field(default_factory=list)
     wake: set[str] = field(default_factory=set)
     chores: bool = False  # a round is ready to be averaged, or blobs to be collected
+
+    def tell(
+        self,
+        kind: str,
+        message: str,
+        *,
+        actor: str | None = None,
+        job: str | None = None,
+        number: int | None = None,
+        device: str | None = None,
+    ) -> None:
+        """Record an event for the operator. With an `actor` it is part of the audit trail."""
+        event = EventRow(
+            at=self.now,
+            kind=kind,
+            message=message,
+            actor=actor,
+            job=job,
+            round=number,
+            device=device,
+        )
+        self.events.append(event)
 
 
 class Aggregator:
@@ -52,6 +85,7 @@ class Aggregator:
         clock: Callable[[], float] = time.time,
     ) -> None:
         make_folder(state)
+        self.state = state
         self.addresses = addresses
         self.trust = trust
         self.pace = pace
@@ -60,6 +94,7 @@ class Aggregator:
         self.blobs = BlobStore(state / "blobs")
         self.models = ModelStore(self.blobs)
         self.wakeups = Wakeups()
+        self.stopping = False
         self.chores_due = threading.Event()
         self.decoding = threading.Semaphore(2)  # Bounds memory when many updates land at once.
 
@@ -68,6 +103,11 @@ class Aggregator:
         with self.database.write() as session:
             change = Change(session, self.clock(), self.pace)
             yield change
+            session.add_all(change.events)
+        for event in change.events:
+            about = event.model_dump(include={"actor", "job", "round", "device"}, exclude_none=True)
+            by = f" (by {event.actor})" if event.actor else ""
+            log.info("%s%s", event.message, by, extra=logs.event(event.kind, **about))
         self.wakeups.wake(change.wake)
         if change.chores:
             self.chores_due.set()

@@ -1,33 +1,42 @@
-"""Who may call: the operator's token, join tokens, and each device's credential."""
+"""Who may call: operators and readers by their tokens, and devices by their credentials."""
 
-import logging
-from datetime import datetime, timezone
+from dataclasses import dataclass
 
-from sqlmodel import col, delete, select
+from sqlmodel import col, delete, or_, select
+from sqlmodel.sql.expression import SelectOfScalar
 
-from emberfl_aggregator.service import check_ins
-from emberfl_aggregator.service.context import Aggregator, Change
-from emberfl_aggregator.service.refusals import ConflictError, UnauthenticatedError
+from emberfl_aggregator.service import paging
+from emberfl_aggregator.service.context import Aggregator, moment
+from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, UnauthenticatedError
 from emberfl_aggregator.store.tables import DeviceRow, TokenRow
-from emberfl_shared.durations import spoken
-from emberfl_shared.protocol import Enrolment
 from emberfl_shared.trust import JoinToken, fingerprint, hash_secret, new_secret
-from emberfl_shared.views import TokenRequest, TokenView
+from emberfl_shared.views import Page, TokenRequest, TokenSummary, TokenView
 
-log = logging.getLogger(__name__)
+JOIN_LIFETIME = 86_400.0
+PROFILE_TOKEN = "operator"
 
 
-def set_operator_token(aggregator: Aggregator, token: str) -> None:
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    may_steer: bool
+    token_sha256: str
+
+
+def set_operator_token(aggregator: Aggregator, token: str, name: str = PROFILE_TOKEN) -> None:
     with aggregator.change() as change:
-        change.session.exec(delete(TokenRow).where(col(TokenRow.kind) == "operator"))
-        change.session.add(TokenRow(sha256=hash_secret(token), kind="operator"))
+        replaced = or_(TokenRow.name == name, TokenRow.sha256 == hash_secret(token))
+        change.session.exec(delete(TokenRow).where(replaced))
+        change.session.add(TokenRow(sha256=hash_secret(token), kind="operator", name=name))
 
 
-def check_operator(aggregator: Aggregator, token: str) -> None:
+def identify_caller(aggregator: Aggregator, token_sha256: str) -> Caller:
     with aggregator.database.read() as session:
-        row = session.get(TokenRow, hash_secret(token))
-        if row is None or row.kind != "operator":
-            raise UnauthenticatedError("that is not this aggregator's operator token")
+        query = _valid_tokens(aggregator.clock()).where(TokenRow.sha256 == token_sha256)
+        row = session.exec(query).first()
+    if row is None or row.kind == "join":
+        raise UnauthenticatedError("that is no operator's or reader's token of this aggregator")
+    return Caller(row.name, row.kind == "operator", token_sha256)
 
 
 def identify_device(aggregator: Aggregator, credential: str) -> str:
@@ -44,66 +53,58 @@ def identify_device(aggregator: Aggregator, credential: str) -> str:
     return device[0]
 
 
-def create_join_token(aggregator: Aggregator, request: TokenRequest) -> TokenView:
-    trust = aggregator.trust
-    token = JoinToken(
-        addresses=aggregator.addresses,
-        ca_sha256=fingerprint(trust.ca) if trust.ca else None,
-        server_name=trust.server_name,
-        secret=new_secret(),
-    )
+def create_token(aggregator: Aggregator, actor: str, request: TokenRequest) -> TokenView:
+    secret, joins = new_secret(), request.kind == "join"
+    lifetime = request.lifetime or (JOIN_LIFETIME if joins else None)
     with aggregator.change() as change:
-        expires_at = change.now + request.lifetime
-        change.session.add(
-            TokenRow(
-                sha256=hash_secret(token.secret),
-                kind="join",
-                expires_at=expires_at,
-                uses_left=request.uses,
-            )
+        row = TokenRow(
+            sha256=hash_secret(secret),
+            kind=request.kind,
+            name=request.name or f"join-{hash_secret(secret)[:12]}",
+            labels=request.labels,
+            expires_at=lifetime and change.now + lifetime,
+            uses_left=request.uses if joins else None,
         )
-    expiry = datetime.fromtimestamp(expires_at, timezone.utc)
-    return TokenView(token=token.encode(), uses=request.uses, expires_at=expiry)
+        if change.session.exec(_valid_tokens(change.now).where(TokenRow.name == row.name)).first():
+            raise ConflictError(f"a token is already named {row.name!r}; revoke it first")
+        change.session.add(row)
+        change.tell("token_created", f"the {row.kind} token {row.name} was made", actor=actor)
+    if joins:
+        trust = aggregator.trust
+        ca_sha256 = fingerprint(trust.ca) if trust.ca else None
+        secret = JoinToken(
+            addresses=aggregator.addresses,
+            ca_sha256=ca_sha256,
+            server_name=trust.server_name,
+            secret=secret,
+        ).encode()
+    return TokenView(token=secret, **dict(_summary(row)))
 
 
-def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
-    """A repeat succeeds and spends nothing. A revoked device's name may be taken again."""
-    credential = hash_secret(enrolment.credential)
+def list_tokens(aggregator: Aggregator, window: paging.Window) -> Page[TokenSummary]:
+    query = _valid_tokens(aggregator.clock()).order_by(TokenRow.name)
+    with aggregator.database.read() as session:
+        summaries = [_summary(row) for row in session.exec(window.of(query))]
+        return window.page(summaries, paging.count(session, query))
+
+
+def revoke_token(aggregator: Aggregator, actor: str, name: str) -> None:
+    if name == actor:
+        raise ConflictError(
+            "a token cannot revoke itself; to replace that of operator.json, delete the file "
+            "and restart the aggregator"
+        )
     with aggregator.change() as change:
-        query = select(DeviceRow).where(DeviceRow.credential_sha256 == credential)
-        if known := change.session.exec(query).first():
-            if known.revoked:
-                raise UnauthenticatedError("this device was revoked; join from a new home folder")
-            if known.name != enrolment.name:
-                raise ConflictError(f"this device has already joined as {known.name!r}")
-            return
-        _spend(change, enrolment.join_secret)
-        namesake = change.session.get(DeviceRow, enrolment.name)
-        if namesake and not namesake.revoked:
-            raise ConflictError(
-                f"the name {enrolment.name!r} is taken; choose another, or free it with "
-                f"`emberfl device revoke {enrolment.name}`"
-            )
-        device = DeviceRow(
-            name=enrolment.name,
-            credential_sha256=credential,
-            last_seen=change.now,
-            expected_by=change.now + change.pace.silence_allowed(working=True),
-        )
-        change.session.merge(device)
-        change.session.flush()
-        check_ins.set_offers(change, device.name, enrolment.tasks)
-    log.info("device %s joined", enrolment.name)
+        if not change.session.exec(delete(TokenRow).where(col(TokenRow.name) == name)).rowcount:
+            raise NotFoundError(f"there is no token {name!r}")
+        change.tell("token_revoked", f"the token {name} was revoked", actor=actor)
 
 
-def _spend(change: Change, secret: str) -> None:
-    token = change.session.get(TokenRow, hash_secret(secret))
-    remedy = "make another with `emberfl token create`"
-    if token is None or token.kind != "join":
-        raise UnauthenticatedError(f"this aggregator did not issue the join token; {remedy}")
-    if token.expires_at is not None and token.expires_at <= change.now:
-        ago = spoken(change.now - token.expires_at)
-        raise UnauthenticatedError(f"the join token expired {ago} ago; {remedy}")
-    if not token.uses_left:
-        raise UnauthenticatedError(f"the join token is used up; {remedy}")
-    token.uses_left -= 1
+def _valid_tokens(now: float) -> SelectOfScalar[TokenRow]:
+    expiry, uses = col(TokenRow.expires_at), col(TokenRow.uses_left)
+    return select(TokenRow).where(expiry.is_(None) | (expiry > now), uses.is_(None) | (uses > 0))
+
+
+def _summary(row: TokenRow) -> TokenSummary:
+    expiry = moment(row.expires_at) if row.expires_at else None
+    return TokenSummary(name=row.name, kind=row.kind, uses=row.uses_left, expires_at=expiry)

@@ -1,10 +1,11 @@
 """What a device hands in: checkpoints, its result, or word that it has failed."""
 
-import logging
 from collections import Counter
 
-from emberfl_aggregator.decisions import first_model, rounds, schedule, screening
-from emberfl_aggregator.service import planning, queries, round_driver, uploads
+from emberfl_aggregator.decisions import first_model, rounds, schedule
+from emberfl_aggregator.decisions.merging import screening
+from emberfl_aggregator.decisions.merging.summary import Summariser, Summary
+from emberfl_aggregator.service import assignments, planning, queries, round_driver, uploads
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.store_faults import showing_store_faults
@@ -23,8 +24,6 @@ from emberfl_shared.protocol import (
     Result,
 )
 
-log = logging.getLogger(__name__)
-
 
 def accept_checkpoint(
     aggregator: Aggregator, device: str, assignment_id: str, note: CheckpointNote
@@ -34,6 +33,8 @@ def accept_checkpoint(
     with aggregator.change() as change:
         assignment = queries.open_assignment(change.session, device, assignment_id)
         uploads.finished(aggregator, change.session, upload)  # A newer one may have replaced it.
+        if note.checkpoint.step and assignment.checkpoint != upload.sha256:
+            assignments.mark(assignment, "uploaded", change.now, note.checkpoint.step)
         assignment.checkpoint, assignment.checkpoint_step = upload.sha256, note.checkpoint.step
         spent = uploads.forget_all_but(change, assignment, upload.sha256)
         plan = _plan_after(change, assignment, note)
@@ -57,27 +58,28 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
         row = queries.round_of(session, queries.still_open(assignment))
         job = session.get_one(JobRow, assignment.job)
 
-    fault, upload = None, None
+    verdict: Summary | str | None = None
+    upload = None
     if row.kind != "evaluate":
         if result.sha256 is None:
-            fault = "it holds no tensors"
+            verdict = "it holds no tensors"
         else:
             upload = Upload(device, assignment_id, result.sha256)
-            fault = _fault_in(aggregator, job, row, result, _verified(aggregator, upload))
+            verdict = _screen(aggregator, job, row, result, _verified(aggregator, upload))
 
     with aggregator.change() as change:
         assignment = change.session.get_one(AssignmentRow, assignment_id)
         if assignment.state == "delivered":
             return
         queries.still_open(assignment)
-        if fault:
-            fail(change, assignment, f"its update was refused: {fault}")
+        if isinstance(verdict, str):
+            fail(change, assignment, f"its update was refused: {verdict}")
         else:
             if upload:
                 uploads.finished(aggregator, change.session, upload)
-            _deliver(change, assignment, result)
-    if fault:
-        raise EmberError(f"the update was refused: {fault}")
+            _deliver(change, assignment, result, verdict)
+    if isinstance(verdict, str):
+        raise EmberError(f"the update was refused: {verdict}")
 
 
 def accept_failure(
@@ -88,7 +90,7 @@ def accept_failure(
         if assignment.state in rounds.UNDECIDED:
             fail(change, assignment, ERROR_MEANINGS[failure.error])
             row = queries.round_of(change.session, assignment)
-            if failure.error == "diverged" and _hopeless(change, row):
+            if failure.error == "diverged" and row.state == "open" and _hopeless(change, row):
                 round_driver.fail_job(change, row, f"round {row.number}: {assignment.problem}")
     if failure.error == "damaged_spool":  # It may be our copy that is damaged.
         aggregator.models.drop_packed(assignment.job)
@@ -103,17 +105,29 @@ def _hopeless(change: Change, row: RoundRow) -> bool:
 
 
 def fail(change: Change, assignment: AssignmentRow, problem: str) -> None:
-    log.warning("%s failed in job %s: %r", assignment.device, assignment.job, problem)
+    assignments.tell(change, assignment, "failed", problem)
     change.session.get_one(DeviceRow, assignment.device).error = assignment.problem = problem
     participant = queries.participant_in(change.session, assignment.job, assignment.device)
     participant.failures_in_a_row += 1
     participant.rests_until = change.now + schedule.rest_seconds(participant.failures_in_a_row)
-    row = queries.round_of(change.session, assignment)
-    if assignment.state == "delivered":  # Withdrawn, so the round must decide again.
-        row.state, assignment.state = "open", "working"
-    round_driver.drive(change, row, rounds.Failed(assignment.device))
+    if assignment.state == "delivered":
+        _withdraw(change, assignment)
+    else:
+        round_driver.report(change, assignment, rounds.Failed(assignment.device))
     change.wake.add(assignment.device)
     change.chores = True
+
+
+def _withdraw(change: Change, assignment: AssignmentRow) -> None:
+    """The round that was to count it must decide again."""
+    row = change.session.get(RoundRow, (assignment.job, assignment.counted_in))
+    assignments.end(change, assignment, "failed")
+    if row:
+        row.state = "open"
+        # A late update that came meanwhile was put down for the round after.
+        for waiting in queries.counted_in(change.session, row.job, row.number + 1):
+            waiting.counted_in = row.number
+        round_driver.drive(change, row, rounds.Tick())
 
 
 def _plan_after(change: Change, assignment: AssignmentRow, note: ProgressNote) -> Plan:
@@ -123,14 +137,20 @@ def _plan_after(change: Change, assignment: AssignmentRow, note: ProgressNote) -
     return planning.replan(change, assignment, device)
 
 
-def _deliver(change: Change, assignment: AssignmentRow, result: Result) -> None:
+def _deliver(
+    change: Change, assignment: AssignmentRow, result: Result, summary: Summary | None
+) -> None:
     assignment.result = result.model_dump(mode="json", exclude_defaults=True)
-    change.session.get_one(DeviceRow, assignment.device).error = assignment.problem = None
+    device = change.session.get_one(DeviceRow, assignment.device)
+    device.error = assignment.problem = None
     participant = queries.participant_in(change.session, assignment.job, assignment.device)
     participant.failures_in_a_row = 0
     participant.step_seconds = result.step_seconds or participant.step_seconds
-    row = queries.round_of(change.session, assignment)
-    round_driver.drive(change, row, rounds.Delivered(assignment.device))
+    if summary:
+        assignment.summary = summary.model_dump()
+        assignment.step = change.session.get_one(JobRow, assignment.job).spec["steps"]
+        planning.record_speed(change, assignment, device)
+    round_driver.report(change, assignment, rounds.Delivered(assignment.device))
     change.wake.add(assignment.device)
 
 
@@ -153,9 +173,10 @@ def _verified(aggregator: Aggregator, upload: Upload) -> StoredBytes:
     raise ConflictError("the upload does not match its SHA-256; send it again")
 
 
-def _fault_in(
+def _screen(
     aggregator: Aggregator, job: JobRow, row: RoundRow, result: Result, stored: StoredBytes
-) -> str | None:
+) -> Summary | str | None:
+    """Its fault in words if it has one; else its summary, which a first model lacks."""
     with aggregator.decoding:
         if job.layout_sha256 is None or row.base_model is None:
             return _fault_in_first_model(job, result, stored)
@@ -163,9 +184,13 @@ def _fault_in(
         with showing_store_faults(aggregator, row):
             layout = aggregator.models.layout(job.name, job.layout_sha256)
             base = aggregator.models.load(job.name, row.base_model)
+        summariser = Summariser(layout, base)
         try:
-            return screening.fault_in_samples(result.samples) or screening.fault_in_tensors(
-                codec.Decoder(stored.stream(), base, expect=changing(layout)).tensors(), base
+            update = codec.Decoder(stored.stream(), base, expect=changing(layout)).tensors()
+            return (
+                screening.fault_in_samples(result.samples)
+                or screening.fault_in_tensors(summariser.watch(update), base)
+                or summariser.summary()
             )
         except BadBlobError as error:
             return str(error)

@@ -1,107 +1,80 @@
-"""The operator's view of devices, and actions on them."""
+"""The operator's actions on devices."""
 
-from collections import defaultdict
-from datetime import datetime, timezone
+from collections.abc import Iterable
+from typing import Literal
 
-from sqlmodel import col, select
+from sqlmodel import col, delete, select
 
-from emberfl_aggregator.decisions.rounds import UNDECIDED
-from emberfl_aggregator.service import clones, deliveries, promotions, queries, round_driver
+from emberfl_aggregator.service import deliveries, queries, round_driver, standings
 from emberfl_aggregator.service.context import Aggregator, Change
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, OfferRow, RoundRow
-from emberfl_shared.protocol import PAUSE_MEANINGS, Promotion, Shelf
-from emberfl_shared.views import DeviceState, DeviceView
+from emberfl_aggregator.store.tables import AssignmentRow, LabelRow
+from emberfl_shared.errors import EmberError
+from emberfl_shared.views import LabelChange
+
+Action = Literal["revoke", "quarantine", "drain", "release"]
+MAX_LABELS = 20
+_DONE = {
+    "revoke": "revoked",
+    "quarantine": "quarantined",
+    "drain": "drained",
+    "release": "released",
+}
 
 
-def list_devices(aggregator: Aggregator) -> list[DeviceView]:
-    now = aggregator.clock()
-    with aggregator.database.read() as session:
-        tasks = defaultdict(list)
-        for device, task in session.exec(select(OfferRow.device, OfferRow.task)):
-            tasks[device].append(task)
-        busy = select(AssignmentRow.device).join(JobRow).where(JobRow.state == "running")
-        working = set(session.exec(busy.where(col(AssignmentRow.state).in_(UNDECIDED))))
-        rows = session.exec(
-            select(DeviceRow, AssignmentRow)
-            .outerjoin(AssignmentRow, col(AssignmentRow.id) == DeviceRow.latest_assignment)
-            .order_by(DeviceRow.name)
+def steer(aggregator: Aggregator, actor: str, name: str, action: Action) -> None:
+    with aggregator.change() as change:
+        device = queries.device_named(change.session, name)
+        change.tell(
+            f"device_{_DONE[action]}", f"{name} was {_DONE[action]}", actor=actor, device=name
         )
-        promoted = promotions.by_task(session)
-        views = []
-        for row, latest in rows:
-            offered = sorted(tasks[row.name])
-            due = [promotion for task in offered for promotion in promoted[task]]
-            views.append(_view(row, latest, row.name in working, offered, due, now))
-        return views
+        if action == "release":
+            device.quarantined = device.drained = False
+            standings.vouch_for(change, name)
+        else:
+            setattr(device, _DONE[action], True)
+        if action in ("revoke", "quarantine"):
+            _take_work_away(change, name, f"the operator {_DONE[action]} it")
+        _reconsider_rounds(change, name)
 
 
-def revoke(aggregator: Aggregator, name: str) -> None:
+def relabel(aggregator: Aggregator, actor: str, name: str, wanted: LabelChange) -> None:
     with aggregator.change() as change:
-        queries.device_named(change.session, name).revoked = True
-        _take_work_away(change, name, "the operator revoked it")
+        queries.device_named(change.session, name)
+        gone = {*wanted.remove, *(_key(label) for label in wanted.add)}
+        kept = [
+            old for old in queries.labels_of(change.session, name) if not {old, _key(old)} & gone
+        ]
+        labels = set_labels(change, name, [*kept, *wanted.add])
+        story = f"{name} has the labels: {', '.join(labels) or 'none'}"
+        change.tell("device_labelled", story, actor=actor, device=name)
+        _reconsider_rounds(change, name)
 
 
-def set_quarantine(aggregator: Aggregator, name: str, *, quarantined: bool) -> None:
-    with aggregator.change() as change:
-        queries.device_named(change.session, name).quarantined = quarantined
-        if quarantined:
-            _take_work_away(change, name, "the operator quarantined it")
+def set_labels(change: Change, device: str, labels: Iterable[str]) -> list[str]:
+    distinct = sorted({_key(label): label for label in labels}.values())
+    if len(distinct) > MAX_LABELS:
+        raise EmberError(f"a device has at most {MAX_LABELS} labels")
+    change.session.exec(delete(LabelRow).where(col(LabelRow.device) == device))
+    change.session.add_all(LabelRow(label=label, device=device) for label in distinct)
+    return distinct
+
+
+def _key(label: str) -> str:
+    return label.partition("=")[0]
 
 
 def _take_work_away(change: Change, name: str, why: str) -> None:
     """Its updates that are not yet part of a model go too."""
-    unclosed = select(RoundRow).where(col(RoundRow.state).in_(("open", "averaging")))
-    for row in change.session.exec(unclosed).all():
-        for assignment in queries.assignments_in(change.session, row):
-            if assignment.device == name and assignment.state in (*UNDECIDED, "delivered"):
-                deliveries.fail(change, assignment, why)
+    for row in queries.unclosed_rounds(change.session):
+        own = select(AssignmentRow).where(
+            AssignmentRow.job == row.job, AssignmentRow.device == name
+        )
+        uncounted = queries.IS_UNDECIDED | (col(AssignmentRow.counted_in) >= row.number)
+        for assignment in change.session.exec(own.where(uncounted)).all():
+            deliveries.fail(change, assignment, why)
+
+
+def _reconsider_rounds(change: Change, name: str) -> None:
+    for row in queries.unclosed_rounds(change.session):
         round_driver.relax(change, row)
     change.wake.add(name)
-
-
-def _state(device: DeviceRow, working: bool, now: float) -> DeviceState:
-    if device.revoked:
-        return "revoked"
-    if device.run is None or device.expected_by < now:
-        return "offline"
-    if device.pause:
-        return "paused"
-    return "training" if working else "idle"
-
-
-def _view(
-    device: DeviceRow,
-    latest: AssignmentRow | None,
-    working: bool,
-    tasks: list[str],
-    due: list[Promotion],
-    now: float,
-) -> DeviceView:
-    shelf, cloned = Shelf.model_validate(device.shelf), clones.is_cloned(device, now)
-    shelf_trouble = promotions.TROUBLES[shelf.error] if shelf.error else None
-    return DeviceView(
-        name=device.name,
-        state=_state(device, working, now),
-        tasks=tasks,
-        battery_percent=device.battery_percent,
-        on_mains=device.on_mains,
-        bandwidth=device.bandwidth,
-        faults=device.power_cuts + device.crashes,
-        power_cuts=device.power_cuts,
-        quarantined=device.quarantined,
-        last_seen=datetime.fromtimestamp(device.last_seen, timezone.utc),
-        error=clones.WARNING if cloned else device.error or shelf_trouble,
-        pause_reason=PAUSE_MEANINGS[device.pause] if device.pause else None,
-        cloned=cloned,
-        celsius=device.celsius,
-        under_voltage=device.under_voltage,
-        models={held.job: held.round for held in shelf.held},
-        models_awaited={p.job: p.round for p in due if p not in shelf.held},
-        job=latest.job if latest else None,
-        step=latest.step if latest and latest.state in UNDECIDED else None,
-        interval=latest.plan["interval"] if latest else None,
-        interval_reason=latest.plan["reason"] if latest else None,
-        miss_probability=(
-            latest.plan["miss_probability"] if latest and latest.state in UNDECIDED else None
-        ),
-    )

@@ -1,101 +1,163 @@
-"""The operator's view of jobs and their rounds."""
+"""The operator's view of jobs."""
 
-from collections import defaultdict
-from datetime import datetime, timezone
+from collections.abc import Sequence
 
-from sqlmodel import Session, col, select
+from sqlalchemy import select as select_columns
+from sqlmodel import Session, col, func, select
 
-from emberfl_aggregator.decisions.rounds import UNDECIDED
-from emberfl_aggregator.service import queries
-from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
-from emberfl_shared.views import ENDED, JobSummary, JobView, RoundView
+from emberfl_aggregator.decisions import outlook, schedule, selection
+from emberfl_aggregator.service import paging, planning, queries, round_views, watching
+from emberfl_aggregator.service.context import Aggregator, moment
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    DeviceRow,
+    JobRow,
+    ParticipantRow,
+    RoundRow,
+)
+from emberfl_shared.spreadsheets import to_csv
+from emberfl_shared.views import ENDED, JobSummary, JobView, Page, RoundFigures, RoundView, Spending
+
+ALL = paging.Window(0, 10**9)
 
 
-def list_jobs(aggregator: Aggregator) -> list[JobSummary]:
+def list_jobs(aggregator: Aggregator, window: paging.Window) -> Page[JobSummary]:
+    """Newest first."""
+    now = aggregator.clock()
+    query = select(JobRow).order_by(col(JobRow.submitted_at).desc(), JobRow.name)
     with aggregator.database.read() as session:
-        jobs = session.exec(select(JobRow).order_by(col(JobRow.submitted_at))).all()
-        return [_summary(session, job) for job in jobs]
+        summaries = [
+            _summary(session, job, _recent(session, job), _current(session, job, now), now)
+            for job in session.exec(window.of(query)).all()
+        ]
+        return window.page(summaries, paging.count(session, query))
 
 
-def show_job(aggregator: Aggregator, name: str, after: int = 0) -> JobView:
+def show_job(aggregator: Aggregator, name: str, after: int = 0, limit: int = 100) -> JobView:
     """Only rounds numbered above `after` are listed, so that following a long job stays cheap."""
     now = aggregator.clock()
     with aggregator.database.read() as session:
         job = queries.job_named(session, name)
-        latest = queries.latest_round(session, name)
-        first = min(after + 1, latest.number)
-        by_round = defaultdict(list)
-        for assignment in session.exec(
-            select(AssignmentRow)
-            .where(AssignmentRow.job == name, AssignmentRow.round >= first)
-            .order_by(col(AssignmentRow.round), AssignmentRow.device, col(AssignmentRow.attempt))
-        ):
-            by_round[assignment.round].append(assignment)
-        trained = select(RoundRow).where(
-            RoundRow.job == name, RoundRow.kind == "train", RoundRow.state == "closed"
-        )
-        closed = session.exec(trained.where(RoundRow.number > after).order_by(col(RoundRow.number)))
-        rounds = [_round_view(row, by_round[row.number], now) for row in closed]
-        newest = session.exec(trained.order_by(col(RoundRow.number).desc()).limit(2)).all()
-        # While a job runs, its newest model has not been scored yet.
-        scored = next(
-            (row for row in newest[: 1 if job.state in ENDED else 2] if row.metrics), None
-        )
-        is_open = latest.closed_at is None
+        recent, current = _recent(session, job), _current(session, job, now)
+        listed = queries.trained_rounds(name).where(RoundRow.number > after)
+        rows = session.exec(listed.order_by(col(RoundRow.number)).limit(limit)).all()
+        asked = select(ParticipantRow.asked).where(ParticipantRow.job == name)
+        fleet_size = len(queries.fleet_of(session, job))
         return JobView(
-            **dict(_summary(session, job)),
+            **dict(_summary(session, job, recent, current, now)),
             spec=queries.spec_of(job),
-            metrics=scored.metrics if scored else {},
-            metrics_round=scored.number if scored else None,
-            rounds=rounds,
-            current=_round_view(latest, by_round[latest.number], now) if is_open else None,
+            spent=spent_by(session, name),
+            participation=selection.participation(session.exec(asked), fleet_size),
+            advice=_advice(session, job, recent, fleet_size),
+            kept_rounds=sorted(queries.kept_models(session, job)),
+            rounds=round_views.round_views(session, rows, now),
+            current=current,
         )
 
 
-def _summary(session: Session, job: JobRow) -> JobSummary:
-    spec, latest = queries.spec_of(job), queries.latest_round(session, job.name)
-    done = min(max(0, latest.number - (latest.state != "closed")), spec.rounds)
+def history(aggregator: Aggregator, name: str, window: paging.Window = ALL) -> Page[RoundFigures]:
+    with aggregator.database.read() as session:
+        total = paging.count(session, queries.trained_rounds(queries.job_named(session, name).name))
+        return window.page(round_views.history(session, name, window), total)
+
+
+def history_csv(aggregator: Aggregator, name: str) -> bytes:
+    first = ["number", *(key for key in RoundFigures.model_fields if key != "metrics")]
+    records = (
+        row.model_dump(exclude={"metrics"}) | {f"validation_{k}": v for k, v in row.metrics.items()}
+        for row in history(aggregator, name).items
+    )
+    return to_csv(records, first)
+
+
+def spent_by(session: Session, job: str) -> Spending:
+    sums = select_columns(*(func.sum(getattr(RoundRow, key)) for key in Spending.model_fields))
+    ended = session.connection().execute(sums.where(col(RoundRow.job) == job)).one()
+    totals = dict(zip(Spending.model_fields, ended, strict=True))
+    keys = ("bytes_up", "bytes_down", "rescued_steps")
+    sums = select_columns(*(func.sum(getattr(AssignmentRow, key)) for key in keys))
+    under_way = sums.where(col(AssignmentRow.job) == job, queries.IS_UNDECIDED)
+    for key, amount in zip(keys, session.connection().execute(under_way).one(), strict=True):
+        totals[key] += amount or 0
+    return Spending(**totals)
+
+
+def _recent(session: Session, job: JobRow) -> Sequence[RoundRow]:
+    newest = queries.trained_rounds(job.name).order_by(col(RoundRow.number).desc())
+    return session.exec(newest.limit(outlook.RECENT_ROUNDS)).all()
+
+
+def _current(session: Session, job: JobRow, now: float) -> RoundView | None:
+    latest = queries.latest_round(session, job.name)
+    return None if latest.closed_at else round_views.round_views(session, [latest], now)[0]
+
+
+def _summary(
+    session: Session, job: JobRow, recent: Sequence[RoundRow], current: RoundView | None, now: float
+) -> JobSummary:
+    latest, planned = queries.latest_round(session, job.name), job.spec["rounds"]
+    done = recent[0].number if recent else 0
+    # While a job runs, its newest model has not been scored yet.
+    scored = next((row for row in recent[: 1 if job.state in ENDED else 2] if row.metrics), None)
+    reason = job.reason or f"{job.state} after {done} round{'s' * (done != 1)}"
+    stalled, seconds_left = False, None
+    if job.state == "running" and current:
+        short = len(current.delivered) + len(current.working) < latest.quorum
+        stalled = bool(latest.trouble) or (
+            latest.state == "open" and (short or now > latest.deadline_at)
+        )
+        reason = _activity(latest, current)
+        seconds_left = outlook.seconds_left(planned - done, _lengths(recent), current.seconds)
     return JobSummary(
         name=job.name,
-        task=spec.task,
+        task=job.task,
         state=job.state,
-        reason=job.reason or _activity(session, job, latest, done),
+        reason=reason,
+        stalled=stalled,
         rounds_done=done,
-        rounds_planned=spec.rounds,
-        submitted_at=datetime.fromtimestamp(job.submitted_at, timezone.utc),
+        rounds_planned=planned,
+        seconds_left=None if stalled else seconds_left,
+        submitted_at=moment(job.submitted_at),
+        metrics=scored.metrics if scored else {},
+        metrics_round=scored.number if scored else None,
     )
 
 
-def _activity(session: Session, job: JobRow, row: RoundRow, done: int) -> str:
-    if job.state != "running":
-        return f"{job.state} after {done} round{'s' * (done != 1)}"
+def _activity(row: RoundRow, view: RoundView) -> str:
     stage = {"initialize": "first model", "evaluate": "final evaluation"}
-    problems = _problems(list(queries.assignments_in(session, row)))
-    causes = "".join(f"; {device}: {problem}" for device, problem in list(problems.items())[:3])
+    causes = "".join(
+        f"; {device}: {problem}" for device, problem in list(view.problems.items())[:3]
+    )
     return f"{stage.get(row.kind, f'round {row.number}')}: {row.trouble or row.reason}{causes}"
 
 
-def _problems(assignments: list[AssignmentRow]) -> dict[str, str]:
-    """A problem stands until the device delivers, through any further attempts."""
-    delivered = {a.device for a in assignments if a.state == "delivered"}
-    return {a.device: a.problem for a in assignments if a.problem and a.device not in delivered}
+def _lengths(rows: Sequence[RoundRow]) -> list[float]:
+    return [max((row.closed_at or 0) - row.opened_at, 0) for row in rows if row.updates]
 
 
-def _round_view(row: RoundRow, assignments: list[AssignmentRow], now: float) -> RoundView:
-    states = {assignment.device: assignment.state for assignment in assignments}
-    return RoundView(
-        number=row.number,
-        seconds=max(0.0, (row.closed_at or now) - row.opened_at),
-        delivered=[device for device, state in states.items() if state == "delivered"],
-        failed=[device for device, state in states.items() if state in ("failed", "missed")],
-        working=[device for device, state in states.items() if state in UNDECIDED],
-        problems=_problems(assignments),
-        bytes_up=sum(a.bytes_up for a in assignments),
-        bytes_down=sum(a.bytes_down for a in assignments),
-        skipped_samples=sum((a.result or {}).get("skipped_samples", 0) for a in assignments),
-        loss=row.loss,
-        metrics=row.metrics,
-        model_sha256=row.model,
-        reason=row.reason,
+def _advice(
+    session: Session, job: JobRow, recent: Sequence[RoundRow], fleet_size: int
+) -> list[str]:
+    if job.state in ENDED or not recent:
+        return []
+    lately = (AssignmentRow.job == job.name, AssignmentRow.round >= recent[-1].number)
+    links = select(DeviceRow.bandwidth).join(ParticipantRow).where(ParticipantRow.job == job.name)
+    bandwidth = schedule.typical(session.exec(links))
+    spec, typical_work = queries.spec_of(job), watching.typical_work(session, job)
+    return outlook.advice(
+        spec,
+        outlook.Recent(
+            seconds=_lengths(recent),
+            overtimes=sum(row.overtime for row in recent),
+            updates=sum(row.updates for row in recent),
+            missed=sum(row.missed for row in recent),
+            redone_steps=session.exec(
+                select(func.sum(AssignmentRow.redone_steps)).where(*lately)
+            ).one()
+            or 0,
+            deadline=schedule.rules_for(spec, "train", fleet_size, typical_work).deadline,
+            typical_work=typical_work,
+            typical_sending=planning.update_bytes(job) / bandwidth if bandwidth else None,
+            fleet_size=fleet_size,
+        ),
     )

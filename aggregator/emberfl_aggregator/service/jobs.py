@@ -1,24 +1,21 @@
 """The operator's actions on jobs."""
 
-import logging
-
 from sqlmodel import Session
 
-from emberfl_aggregator.decisions import first_model, rounds
+from emberfl_aggregator.decisions import first_model, rounds, schedule
 from emberfl_aggregator.service import queries, round_driver, weights
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
-from emberfl_aggregator.store.tables import JobRow
+from emberfl_aggregator.store.tables import JobRow, RoundRow
+from emberfl_shared.durations import spoken
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobChange, JobSpec
 from emberfl_shared.settings_file import suggest, validate
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.views import ENDED
 
-log = logging.getLogger(__name__)
 
-
-def submit(aggregator: Aggregator, spec: JobSpec) -> bool:
+def submit(aggregator: Aggregator, actor: str, spec: JobSpec) -> bool:
     """Whether the job is new. Submitting the same job again changes nothing."""
     with aggregator.database.read() as session:
         if _already_submitted(session, spec):
@@ -41,51 +38,111 @@ def submit(aggregator: Aggregator, spec: JobSpec) -> bool:
         )
         change.session.add(job)
         change.session.flush()
+        change.tell("job_submitted", f"job {job.name} was submitted", actor=actor, job=job.name)
         round_driver.open_next(change, job, 0, None)
-    log.info("job %s submitted", spec.name)
     return True
 
 
-def pause(aggregator: Aggregator, name: str) -> None:
+def pause(aggregator: Aggregator, actor: str, name: str) -> None:
     with aggregator.change() as change:
         job = _unended(change, name)
         if job.state == "running":
             job.state = "paused"
+            change.tell("job_paused", f"job {name} was paused", actor=actor, job=name)
             queries.latest_round(change.session, name).watched_at = change.now
             _wake_cohort(change, name)
 
 
-def resume(aggregator: Aggregator, name: str) -> None:
+def resume(aggregator: Aggregator, actor: str, name: str) -> None:
     with aggregator.change() as change:
         job = _unended(change, name)
         if job.state == "paused":
             job.state = "running"
+            change.tell("job_resumed", f"job {name} was resumed", actor=actor, job=name)
             row = queries.latest_round(change.session, name)
             round_driver.drive(change, row, rounds.Tick(), forgive=True)
             _wake_cohort(change, name)
 
 
-def cancel(aggregator: Aggregator, name: str) -> None:
+def cancel(aggregator: Aggregator, actor: str, name: str) -> None:
     with aggregator.change() as change:
         if queries.job_named(change.session, name).state != "cancelled":
             _unended(change, name).state = "cancelled"
+            change.tell("job_cancelled", f"job {name} was cancelled", actor=actor, job=name)
             row = queries.latest_round(change.session, name)
             round_driver.drop(change, row, "the job was cancelled")
 
 
-def update(aggregator: Aggregator, name: str, wanted: JobChange) -> None:
+def update(aggregator: Aggregator, actor: str, name: str, wanted: JobChange) -> None:
     with aggregator.change() as change:
         job = _unended(change, name)
-        spec = validate(JobSpec, job.spec | wanted.model_dump(exclude_none=True))
+        changes = wanted.model_dump(exclude_none=True)
+        spec = validate(JobSpec, job.spec | changes)
         row = queries.latest_round(change.session, name)
         if row.kind == "evaluate":
             raise ConflictError(f"job {name!r} has finished training")
         if spec.rounds < row.number:
             raise ConflictError(f"job {name!r} is already in round {row.number}")
-        if job.roster is not None:
-            _require_enough(spec, len(job.roster))
+        schedule.check(spec, len(queries.fleet_of(change.session, job)))
         job.spec = spec.model_dump(mode="json")
+        listed = ", ".join(f"{key} = {value}" for key, value in changes.items()) or "nothing"
+        change.tell("job_updated", f"job {name} was changed: {listed}", actor=actor, job=name)
         round_driver.relax(change, row)
+
+
+def roll_back(aggregator: Aggregator, actor: str, name: str, number: int) -> None:
+    """The open round ends with that round's model as its own, and the job gets one round more."""
+    with aggregator.change() as change:
+        job = queries.job_named(change.session, name)
+        row = queries.latest_round(change.session, name)
+        if job.state in ENDED or row.kind == "evaluate":
+            raise ConflictError(
+                f"job {name!r} trains no more; export or promote round {number}, or start a new "
+                "job from that export"
+            )
+        model = weights.kept_model(change.session, job, number)[1]
+        why = f"the operator rolled the job back to round {number}"
+        change.tell(
+            "job_rolled_back",
+            f"job {name} was rolled back to round {number}",
+            actor=actor,
+            job=name,
+        )
+        round_driver.drop(change, row, why)
+        row.state, row.model, row.updates = "closed", model, 0
+        spec = validate(JobSpec, job.spec | {"rounds": job.spec["rounds"] + 1})
+        job.spec, job.optimizer, job.typical_norm = spec.model_dump(mode="json"), None, None
+        round_driver.open_next(change, job, row.number + 1, model)
+
+
+def close_round(aggregator: Aggregator, actor: str, name: str, number: int) -> None:
+    with aggregator.change() as change:
+        job, row = _unended(change, name), _open_round(change, name, number)
+        if job.state == "paused":
+            raise ConflictError(f"job {name!r} is paused; resume it first")
+        needed = {"evaluate": 0, "initialize": 1}.get(row.kind, queries.spec_of(job).least_updates)
+        if (got := len(queries.counted_in(change.session, name, number))) < needed:
+            raise ConflictError(f"round {number} has {got} updates, and a model takes {needed}")
+        story = f"round {number} of {name} was closed early"
+        change.tell("round_forced", story, actor=actor, job=name, number=number)
+        round_driver.drive(change, row, rounds.Forced())
+
+
+def extend_round(
+    aggregator: Aggregator, actor: str, name: str, number: int, seconds: float
+) -> None:
+    with aggregator.change() as change:
+        row = _open_round(change, name, number)
+        story = f"round {number} of {name} was extended by {spoken(seconds)}"
+        change.tell("round_extended", story, actor=actor, job=name, number=number)
+        round_driver.drive(change, row, rounds.Extended(seconds))
+
+
+def _open_round(change: Change, name: str, number: int) -> RoundRow:
+    row = queries.round_numbered(change.session, name, number)
+    if row.state != "open":
+        raise ConflictError(f"round {number} of {name!r} is no longer open")
+    return row
 
 
 def _unended(change: Change, name: str) -> JobRow:
@@ -96,8 +153,7 @@ def _unended(change: Change, name: str) -> JobRow:
 
 
 def _wake_cohort(change: Change, name: str) -> None:
-    row = queries.latest_round(change.session, name)
-    change.wake.update(a.device for a in queries.assignments_in(change.session, row))
+    change.wake.update(a.device for a in queries.undecided_in(change.session, name))
 
 
 def _already_submitted(session: Session, spec: JobSpec) -> bool:
@@ -110,25 +166,22 @@ def _already_submitted(session: Session, spec: JobSpec) -> bool:
 
 
 def _roster(session: Session, spec: JobSpec) -> list[str] | None:
-    devices = list(queries.devices_offering(session, spec.task))
+    devices = sorted(
+        session.exec(queries.targeted(spec.task, spec.target).where(queries.IS_USABLE))
+    )
     if not devices:
         offered = queries.tasks_offered(session)
+        if spec.task in offered:
+            raise EmberError(
+                f"target: no device that offers {spec.task!r} has the labels "
+                f"{', '.join(spec.target)}; give them with `emberfl device label`"
+            )
         instead = f"the fleet offers {', '.join(offered)}" if offered else "join a device first"
         raise EmberError(
             f"no device offers the task {spec.task!r}{suggest(spec.task, offered)}; {instead}"
         )
-    if not spec.reproducible:
-        return None
-    _require_enough(spec, len(devices))
-    return devices
-
-
-def _require_enough(spec: JobSpec, roster_size: int) -> None:
-    if roster_size < spec.devices_per_round:
-        raise EmberError(
-            f"a reproducible job draws from the devices enrolled when it is submitted: "
-            f"{roster_size} offer {spec.task!r}, but devices_per_round is {spec.devices_per_round}"
-        )
+    schedule.check(spec, len(devices))
+    return devices if spec.reproducible else None
 
 
 def _initial_tensors(aggregator: Aggregator, spec: JobSpec) -> Tensors:

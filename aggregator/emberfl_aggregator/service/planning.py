@@ -1,9 +1,10 @@
 """Records what devices measure, and asks the planner with it."""
 
+from emberfl_aggregator.decisions import candidates
 from emberfl_aggregator.decisions.planning import TYPICAL_RATIO, Costs, Position, plan
-from emberfl_aggregator.service import learning, queries
+from emberfl_aggregator.service import assignments, learning, queries
 from emberfl_aggregator.service.context import Change
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, ParticipantRow
 from emberfl_shared.protocol import Plan, Progress, Telemetry
 
 # A save is written while training goes on. Its energy and wear are priced as on an SD card.
@@ -25,9 +26,18 @@ def record_telemetry(
 
 
 def record_progress(change: Change, assignment: AssignmentRow, progress: Progress) -> None:
+    if progress.start is None and assignment.start is not None:
+        return  # Back from a cut, it has not yet looked into its spool.
+    steps = change.session.get_one(JobRow, assignment.job).spec["steps"]
+    if progress.start != assignment.start:
+        _record_start(change, assignment, progress.start, min(progress.started_from, steps))
+    elif progress.saved_step > assignment.saved_step:
+        assignments.mark(assignment, "checkpoint", change.now, progress.saved_step)
     if progress.step != assignment.step:
         assignment.moved_at = change.now
-    assignment.step, assignment.saved_step = progress.step, progress.saved_step
+    if progress.step >= steps > assignment.step:
+        assignments.mark(assignment, "trained", change.now, steps)
+    assignment.step, assignment.saved_step = min(progress.step, steps), progress.saved_step
     participant = queries.participant_in(change.session, assignment.job, assignment.device)
     participant.step_seconds = progress.step_seconds or participant.step_seconds
     participant.save_seconds = progress.save_seconds or participant.save_seconds
@@ -35,12 +45,14 @@ def record_progress(change: Change, assignment: AssignmentRow, progress: Progres
     participant.checkpoint_bytes = progress.checkpoint_bytes or participant.checkpoint_bytes
 
 
-def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan:
-    job = change.session.get_one(JobRow, assignment.job)
-    participant = queries.participant_in(change.session, job.name, device.name)
-    estimate = TYPICAL_RATIO[job.spec["compression"]] * job.changing_bytes
+def update_bytes(job: JobRow) -> float:
+    return TYPICAL_RATIO[job.spec["compression"]] * job.changing_bytes
+
+
+def costs_of(job: JobRow, device: DeviceRow, participant: ParticipantRow) -> Costs:
+    estimate = update_bytes(job)
     size = participant.checkpoint_bytes or estimate
-    costs = Costs(
+    return Costs(
         step_seconds=participant.step_seconds,
         save_seconds=participant.save_seconds or 0.0,
         write_seconds=WRITE_LATENCY + size / WRITE_BYTES_PER_SECOND,
@@ -52,12 +64,39 @@ def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan
         joules_per_step=participant.joules_per_step,
         joules_per_byte=device.joules_per_byte,
     )
+
+
+def record_speed(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Costs:
+    job = change.session.get_one(JobRow, assignment.job)
+    participant = queries.participant_in(change.session, job.name, device.name)
+    spec, costs = queries.spec_of(job), costs_of(job, device, participant)
+    participant.work_seconds = candidates.seconds_to_finish(spec, costs, 0)
+    assignment.work_left = candidates.seconds_to_finish(spec, costs, assignment.step)
+    return costs
+
+
+def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan:
+    row = queries.round_of(change.session, assignment)
+    spec = queries.spec_of(change.session.get_one(JobRow, row.job)).with_deadline(row.deadline)
     position = Position(
         step=assignment.step,
         saved_step=assignment.saved_step,
         uploaded_step=assignment.checkpoint_step,
-        seconds_left=max(queries.round_of(change.session, assignment).deadline_at - change.now, 0),
+        seconds_left=max(row.deadline_at - change.now, 0) if row.state == "open" else 0,
     )
-    made = plan(queries.spec_of(job), costs, learning.risk_of(change, device), position)
+    costs = record_speed(change, assignment, device)
+    made = plan(spec, costs, learning.risk_of(change, device), position)
     assignment.plan = made.model_dump()
     return made
+
+
+def _record_start(change: Change, assignment: AssignmentRow, start: str | None, step: int) -> None:
+    if assignment.start is None and not step:
+        assignments.mark(assignment, "start", change.now, 0)
+    else:
+        reached = max([assignment.step, *(at_step for _, _, at_step in assignment.marks[-2:])])
+        assignment.rescued_steps = max(assignment.rescued_steps, step)
+        assignment.redone_steps += max(reached - step, 0)
+        assignments.mark(assignment, "resume", change.now, step)
+        assignments.tell(change, assignment, "resumed", f"resumed at step {step}")
+    assignment.start = start

@@ -3,11 +3,11 @@
 Each is a blob of its own, so it stays when the job's older models are collected.
 """
 
-from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from sqlmodel import Session, col, select
 
-from emberfl_aggregator.service import weights
+from emberfl_aggregator.service import queries, weights
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.service.uploads import StoredBytes
@@ -25,16 +25,23 @@ TROUBLES = {
 }
 
 
-def promote(aggregator: Aggregator, name: str, round_number: int | None) -> PromotionView:
+def promote(
+    aggregator: Aggregator, actor: str, name: str, round_number: int | None
+) -> PromotionView:
     number, tensors = weights.whole_model(aggregator, name, round_number)
     content = to_safetensors(tensors)
     promotion = Promotion(job=name, round=number, sha256=sha256_of([content]), size=len(content))
     aggregator.blobs.put(f"{PROMOTED}/{promotion.sha256}", content)
     with aggregator.change() as change:
-        task = change.session.get_one(JobRow, name).task
-        change.session.merge(PromotionRow(task=task, **dict(promotion)))
-        offering = select(DeviceRow).join(OfferRow).where(OfferRow.task == task)
-        devices = change.session.exec(offering.where(~col(DeviceRow.revoked))).all()
+        job = change.session.get_one(JobRow, name)
+        task, target = job.task, job.spec["target"]
+        change.session.merge(PromotionRow(task=task, target=target, **dict(promotion)))
+        story = f"round {number} of {name} was promoted"
+        change.tell("model_promoted", story, actor=actor, job=name, number=number)
+        targeted = queries.targeted(task, target).where(~col(DeviceRow.revoked)).correlate(None)
+        devices = change.session.exec(
+            select(DeviceRow).where(col(DeviceRow.name).in_(targeted))
+        ).all()
         holding = {device.name for device in devices if promotion in _held_by(device)}
         lacking = {device.name for device in devices} - holding
         change.wake.update(lacking)
@@ -47,11 +54,12 @@ def lacked_by(session: Session, device: DeviceRow) -> list[Promotion]:
     return [promotion for promotion in due if promotion not in held]
 
 
-def by_task(session: Session) -> defaultdict[str, list[Promotion]]:
-    promoted = defaultdict(list)
-    for row in session.exec(select(PromotionRow)):
-        promoted[row.task].append(_message(row))
-    return promoted
+def current(session: Session) -> Sequence[PromotionRow]:
+    return session.exec(select(PromotionRow).order_by(PromotionRow.job)).all()
+
+
+def is_for(row: PromotionRow, tasks: Collection[str], labels: Collection[str]) -> bool:
+    return row.task in tasks and all(label in labels for label in row.target)
 
 
 def current_hashes(aggregator: Aggregator) -> set[str]:
@@ -71,9 +79,11 @@ def stored(aggregator: Aggregator, device: str, sha256: str) -> StoredBytes:
 
 
 def _due_to(session: Session, device: str) -> list[Promotion]:
-    offered = select(OfferRow.task).where(OfferRow.device == device)
-    query = select(PromotionRow).where(col(PromotionRow.task).in_(offered))
-    return [_message(row) for row in session.exec(query.order_by(PromotionRow.job))]
+    if not (promoted := current(session)):
+        return []
+    tasks = session.exec(select(OfferRow.task).where(OfferRow.device == device)).all()
+    labels = queries.labels_of(session, device)
+    return [_message(row) for row in promoted if is_for(row, tasks, labels)]
 
 
 def _held_by(device: DeviceRow) -> list[Promotion]:

@@ -1,8 +1,9 @@
 """Look-ups that several services share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sqlmodel import Session, col, func, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service.refusals import NotFoundError, OverError
@@ -10,6 +11,7 @@ from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
     JobRow,
+    LabelRow,
     OfferRow,
     ParticipantRow,
     RoundRow,
@@ -18,7 +20,7 @@ from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.settings_file import suggest
 
 IS_UNDECIDED = col(AssignmentRow.state).in_(UNDECIDED)
-IS_USABLE = ~col(DeviceRow.revoked) & ~col(DeviceRow.quarantined)
+IS_USABLE = ~col(DeviceRow.revoked) & ~col(DeviceRow.quarantined) & ~col(DeviceRow.drained)
 
 
 def job_named(session: Session, name: str) -> JobRow:
@@ -72,6 +74,19 @@ def assignments_in(session: Session, round_: RoundRow) -> Sequence[AssignmentRow
     ).all()
 
 
+def undecided_in(session: Session, job: str) -> Sequence[AssignmentRow]:
+    """Late work too."""
+    return session.exec(select(AssignmentRow).where(AssignmentRow.job == job, IS_UNDECIDED)).all()
+
+
+def counted_in(session: Session, job: str, number: int) -> Sequence[AssignmentRow]:
+    """The assignments whose results make that round's model, by device."""
+    query = select(AssignmentRow).where(
+        AssignmentRow.job == job, AssignmentRow.counted_in == number
+    )
+    return sorted(session.exec(query), key=lambda assignment: assignment.device)
+
+
 def round_of(session: Session, assignment: AssignmentRow) -> RoundRow:
     return session.get_one(RoundRow, (assignment.job, assignment.round))
 
@@ -79,6 +94,25 @@ def round_of(session: Session, assignment: AssignmentRow) -> RoundRow:
 def latest_round(session: Session, job: str) -> RoundRow:
     query = select(RoundRow).where(RoundRow.job == job).order_by(col(RoundRow.number).desc())
     return session.exec(query.limit(1)).one()
+
+
+def round_numbered(session: Session, job: str, number: int) -> RoundRow:
+    if row := session.get(RoundRow, (job_named(session, job).name, number)):
+        return row
+    raise NotFoundError(
+        f"job {job!r} has come only as far as round {latest_round(session, job).number}"
+    )
+
+
+def trained_rounds(job: str) -> SelectOfScalar[RoundRow]:
+    closed = (RoundRow.kind == "train", RoundRow.state == "closed")
+    return select(RoundRow).where(RoundRow.job == job, *closed)
+
+
+def unclosed_rounds(session: Session) -> Sequence[RoundRow]:
+    return session.exec(
+        select(RoundRow).where(col(RoundRow.state).in_(("open", "averaging")))
+    ).all()
 
 
 def kept_models(session: Session, job: JobRow) -> dict[int, str]:
@@ -92,15 +126,31 @@ def kept_models(session: Session, job: JobRow) -> dict[int, str]:
     return {number: model for number, model in rows if model}
 
 
-def devices_offering(session: Session, task: str) -> Sequence[str]:
-    query = select(DeviceRow.name).join(OfferRow).where(OfferRow.task == task, IS_USABLE)
-    return session.exec(query.order_by(DeviceRow.name)).all()
+def targeted(task: str, labels: Iterable[str]) -> SelectOfScalar[str]:
+    """The names of the devices that offer a task and have all these labels."""
+    query = select(DeviceRow.name).join(OfferRow).where(OfferRow.task == task)
+    for label in labels:
+        labelled = select(LabelRow.device).where(LabelRow.label == label)
+        query = query.where(col(DeviceRow.name).in_(labelled))
+    return query
+
+
+def usable_by(job: JobRow) -> SelectOfScalar[str]:
+    barred = select(ParticipantRow.device).where(
+        ParticipantRow.job == job.name, ParticipantRow.barred
+    )
+    query = targeted(job.task, job.spec["target"])
+    return query.where(IS_USABLE, col(DeviceRow.name).not_in(barred))
 
 
 def fleet_of(session: Session, job: JobRow) -> list[str]:
     """The devices that a job may use."""
-    offering = devices_offering(session, job.task)
-    return list(offering) if job.roster is None else sorted(set(job.roster).intersection(offering))
+    usable = set(session.exec(usable_by(job)))
+    return sorted(usable if job.roster is None else usable.intersection(job.roster))
+
+
+def labels_of(session: Session, device: str) -> list[str]:
+    return sorted(session.exec(select(LabelRow.label).where(LabelRow.device == device)))
 
 
 def tasks_offered(session: Session) -> Sequence[str]:

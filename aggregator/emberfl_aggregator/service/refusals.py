@@ -7,6 +7,10 @@ class UnauthenticatedError(EmberError):
     pass
 
 
+class ForbiddenError(EmberError):
+    pass
+
+
 class NotFoundError(EmberError):
     pass
 

@@ -1,42 +1,50 @@
 """Feeds events to the round state machine, and carries out its effects in the same transaction."""
 
-import logging
+from dataclasses import asdict
+from typing import Any
 
 from sqlmodel import col, select
 
 from emberfl_aggregator.decisions import rounds, schedule
-from emberfl_aggregator.service import queries, recruiting
+from emberfl_aggregator.service import assignments, late_work, queries, recruiting, watching
 from emberfl_aggregator.service.context import Change
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
-
-log = logging.getLogger(__name__)
+from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 
 # An open round notes this often that it is being watched. A longer gap, or a negative one,
 # means that the aggregator was stopped or its clock was set, and devices are not charged for it.
 WATCH_SECONDS = 5.0
 OUTAGE_SECONDS = 10.0
+# Replicas' clocks differ a little, and each would otherwise take the other's for a step back.
+CLOCK_SLACK = 2.0
 
 
 def open_next(change: Change, job: JobRow, number: int, base_model: str | None) -> None:
     spec = queries.spec_of(job)
     kind = schedule.kind_of_round(spec, number)
+    if kind != "train":
+        late_work.call_off(change, job, number, "the job had no round left for it")
     if kind is None:
         job.state = "finished"
-        log.info("job %s finished", job.name)
+        change.tell("job_finished", f"job {job.name} finished", job=job.name)
         return
-    rules = schedule.rules_for(spec, kind, len(queries.fleet_of(change.session, job)))
+    typical_work = watching.typical_work(change.session, job)
+    fleet = (len(queries.fleet_of(change.session, job)), typical_work)
+    deadline = schedule.rules_for(spec, kind, *fleet).deadline
+    rules = schedule.rules_for(
+        spec, kind, *fleet, late_work.expected(change, job, number, deadline)
+    )
     row = RoundRow(
         job=job.name,
         number=number,
         kind=kind,
-        cohort=rules.cohort,
-        quorum=rules.quorum,
-        deadline=rules.deadline,
+        **asdict(rules),
+        typical_work=typical_work,
         deadline_at=rounds.open_round(rules, change.now).deadline_at,
         opened_at=change.now,
         watched_at=change.now,
         base_model=base_model,
     )
+    row.reason = rounds.describe(rounds.open_round(rules, change.now))
     change.session.add(row)
     drive(change, row, rounds.Tick())
 
@@ -49,44 +57,45 @@ def drive(change: Change, row: RoundRow, event: rounds.Event, *, forgive: bool =
     if row.state != "open":
         return
     job = change.session.get_one(JobRow, row.job)
-    latest = {a.device: a for a in queries.assignments_in(change.session, row)}
-    state = _load(row, latest)
+    before, ids = _load(change, row)
     if job.state == "paused":
-        _store(change, row, rounds.apply(state, event, row.watched_at), latest)
+        _store(change, row, before, rounds.apply(before, event, row.watched_at), ids)
         return
-    state = rounds.apply(state, _unwatched(row, change.now, forgive_any=forgive), change.now)
+    state = rounds.apply(before, _unwatched(row, change.now, forgive_any=forgive), change.now)
     state, effects = rounds.advance(state, event, change.now)
-    _store(change, row, state, latest)
+    _store(change, row, before, state, ids)
     for effect in effects:
         if isinstance(effect, rounds.Close):
-            _close(change, row, effect, latest)
+            row.state, row.reason, row.updates = "averaging", effect.reason, state.updates
+            row.missed = len(state.places) - len(effect.delivered)
+            late_work.review(change, job, row.number)
+            change.chores = True
+        elif isinstance(effect, rounds.Dismiss):
+            for device in effect.devices:
+                assignment = change.session.get_one(AssignmentRow, ids[device])
+                assignments.miss(change, assignment, effect.reason)
+                assignments.tell(change, assignment, "replaced", effect.reason)
         elif recruits := recruiting.choose(change, job, row, effect):
             state, _ = rounds.advance(state, rounds.Recruited(recruits), change.now)
-            latest |= recruiting.assign(change, job, row, recruits, latest)
-            _store(change, row, state, latest)
+            _store(change, row, state, state, ids)
+            recruiting.assign(change, job, row, recruits, ids)
+
+
+def report(change: Change, assignment: AssignmentRow, event: rounds.Event) -> None:
+    """An event about one assignment, which may have outlived its round."""
+    row = queries.round_of(change.session, assignment)
+    if row.state == "open":
+        drive(change, row, event)
+    else:
+        late_work.hear(change, assignment, event)
+        drive(change, queries.latest_round(change.session, assignment.job), rounds.Tick())
 
 
 def sweep(change: Change, *, forgive: bool = False) -> None:
     """Give every open round a tick, the one that has waited longest first."""
-    for row in _running_rounds(change):
-        working = (
-            select(AssignmentRow)
-            .where(AssignmentRow.job == row.job, AssignmentRow.round == row.number)
-            .where(AssignmentRow.state == "working")
-        )
-        unheard = working.join(DeviceRow).where(DeviceRow.expected_by < change.now)
-        silent = [assignment.device for assignment in change.session.exec(unheard)]
-        if row.overtime:
-            silent += [a.device for a in change.session.exec(working).all() if stuck(change, a)]
-        drive(change, row, rounds.Tick(silent), forgive=forgive)
-
-
-def stuck(change: Change, assignment: AssignmentRow) -> bool:
-    """A hung trainer must not hold up for ever a round that needs someone in its place."""
-    row = queries.round_of(change.session, assignment)
-    known = queries.participant_in(change.session, assignment.job, assignment.device)
-    still = change.now - assignment.moved_at
-    return row.overtime and schedule.is_stuck(still, row.deadline, known.step_seconds)
+    query = select(RoundRow).join(JobRow).where(RoundRow.state == "open", JobRow.state == "running")
+    for row in change.session.exec(query.order_by(col(RoundRow.opened_at))).all():
+        drive(change, row, watching.look(change, row), forgive=forgive)
 
 
 def relax(change: Change, row: RoundRow) -> None:
@@ -102,64 +111,63 @@ def relax(change: Change, row: RoundRow) -> None:
 def fail_job(change: Change, row: RoundRow, why: str) -> None:
     job = change.session.get_one(JobRow, row.job)
     job.state, job.reason = "failed", why
+    change.tell("job_failed", f"job {job.name} failed: {why}", job=job.name)
     drop(change, row, why)
 
 
 def drop(change: Change, row: RoundRow, why: str) -> None:
-    """End a round with no new model."""
+    """End a round with no new model, and all other work for its job."""
     row.state, row.reason, row.closed_at = "dropped", why, change.now
-    for assignment in queries.assignments_in(change.session, row):
-        if assignment.state in rounds.UNDECIDED:
-            _miss(change, assignment, why)
+    late_work.call_off(change, change.session.get_one(JobRow, row.job), row.number, why)
     change.chores = True
-
-
-def _running_rounds(change: Change) -> list[RoundRow]:
-    query = select(RoundRow).join(JobRow).where(RoundRow.state == "open", JobRow.state == "running")
-    return list(change.session.exec(query.order_by(col(RoundRow.opened_at))))
 
 
 def _unwatched(row: RoundRow, now: float, *, forgive_any: bool) -> rounds.Outage:
     gap = now - row.watched_at
-    if forgive_any or not 0 <= gap < WATCH_SECONDS:
+    if forgive_any or not -CLOCK_SLACK < gap < WATCH_SECONDS:
         row.watched_at = now
-    return rounds.Outage(gap if forgive_any or not 0 <= gap < OUTAGE_SECONDS else 0)
+    return rounds.Outage(gap if forgive_any or not -CLOCK_SLACK < gap < OUTAGE_SECONDS else 0)
 
 
-def _load(row: RoundRow, latest: dict[str, AssignmentRow]) -> rounds.Round:
-    places: dict[str, rounds.PlaceState] = {
-        device: "failed" if assignment.state == "missed" else assignment.state
-        for device, assignment in latest.items()
-    }
-    rules = rounds.Rules(row.cohort, row.quorum, row.deadline)
-    return rounds.Round(rules, row.deadline_at, places, row.overtime)
+def _load(change: Change, row: RoundRow) -> tuple[rounds.Round, dict[str, str]]:
+    """The round, and each device's latest assignment in it. Whole rows would cost far more."""
+    ids, doubted = {}, {}
+    places: dict[str, Any] = {}
+    of_job = AssignmentRow.job == row.job
+    for id_, device, state, doubt in change.session.exec(
+        select(AssignmentRow.id, AssignmentRow.device, AssignmentRow.state, AssignmentRow.doubt)
+        .where(of_job, AssignmentRow.round == row.number)
+        .order_by(col(AssignmentRow.attempt))
+    ):
+        ids[device], doubted[device] = id_, doubt
+        places[device] = "failed" if state == "missed" else state
+    late = select(AssignmentRow.device).where(
+        of_job, AssignmentRow.counted_in == row.number, AssignmentRow.round != row.number
+    )
+    rules = rounds.Rules(
+        row.cohort, row.quorum, row.deadline, row.spares, row.close_at, row.second_call
+    )
+    return rounds.Round(
+        rules,
+        row.deadline_at,
+        places,
+        doubted=frozenset(filter(doubted.get, doubted)),
+        late=frozenset(change.session.exec(late)),
+        overtime=row.overtime,
+    ), ids
 
 
 def _store(
-    change: Change, row: RoundRow, state: rounds.Round, latest: dict[str, AssignmentRow]
+    change: Change, row: RoundRow, before: rounds.Round, state: rounds.Round, ids: dict[str, str]
 ) -> None:
     row.deadline_at, row.overtime = state.deadline_at, state.overtime
     row.reason = rounds.describe(state)
-    for device, place in state.places.items():
-        assignment = latest[device]
-        if assignment.state in rounds.UNDECIDED and assignment.state != place:
+    for device in before.doubted - state.doubted:
+        change.session.get_one(AssignmentRow, ids[device]).doubt = None
+    for device, place in state.places.items() - before.places.items():
+        assignment = change.session.get_one(AssignmentRow, ids[device])
+        if place in rounds.UNDECIDED:
             assignment.state = place
-            if place not in rounds.UNDECIDED:
-                assignment.ended_at = change.now
-
-
-def _close(
-    change: Change, row: RoundRow, close: rounds.Close, latest: dict[str, AssignmentRow]
-) -> None:
-    row.state, row.reason = "averaging", close.reason
-    for device in close.missed:
-        assignment = latest[device]
-        how = "went silent" if assignment.state == "silent" else "missed the deadline"
-        cause = f" ({assignment.problem})" if assignment.problem else ""
-        _miss(change, assignment, f"{how} at step {assignment.step}{cause}")
-    change.chores = True
-
-
-def _miss(change: Change, assignment: AssignmentRow, why: str) -> None:
-    assignment.state, assignment.problem, assignment.ended_at = "missed", why, change.now
-    change.wake.add(assignment.device)
+        else:
+            assignment.counted_in = row.number
+            assignments.end(change, assignment, place)

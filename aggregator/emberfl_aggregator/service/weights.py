@@ -3,9 +3,12 @@
 import hashlib
 import re
 
+from sqlmodel import Session
+
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_aggregator.store.tables import JobRow
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.tensors import Tensors, from_safetensors
 
@@ -40,22 +43,26 @@ def export(aggregator: Aggregator, name: str, round_number: int | None) -> Tenso
     return whole_model(aggregator, name, round_number)[1]
 
 
+def kept_model(session: Session, job: JobRow, round_number: int | None) -> tuple[int, str]:
+    """Its round, by default the latest, and its hash."""
+    kept = queries.kept_models(session, job)
+    if not kept:
+        raise NotFoundError(f"job {job.name!r} has no model yet")
+    number = max(kept) if round_number is None else round_number
+    if number not in kept:
+        raise NotFoundError(
+            f"job {job.name!r} has the models of rounds {min(kept)} to {max(kept)} only; "
+            "keep_models sets how many stay"
+        )
+    return number, kept[number]
+
+
 def whole_model(aggregator: Aggregator, name: str, round_number: int | None) -> tuple[int, Tensors]:
     """Its round, and every tensor of the task's state_dict, tied and frozen ones included."""
     with aggregator.database.read() as session:
         job = queries.job_named(session, name)
-        kept = queries.kept_models(session, job)
-    if not kept or job.layout_sha256 is None:
-        raise NotFoundError(f"job {name!r} has no model yet")
-    number = max(kept) if round_number is None else round_number
-    if number not in kept:
-        raise NotFoundError(
-            f"job {name!r} has the models of rounds {min(kept)} to {max(kept)} only; "
-            "keep_models sets how many stay"
-        )
+        number, sha256 = kept_model(session, job, round_number)
     models = aggregator.models
-    tensors = models.load(name, kept[number]) | (
-        models.load(name, job.frozen) if job.frozen else {}
-    )
+    tensors = models.load(name, sha256) | (models.load(name, job.frozen) if job.frozen else {})
     layout = models.layout(name, job.layout_sha256)
     return number, {key: tensors[spec.tied_to or key] for key, spec in layout.items()}

@@ -21,7 +21,7 @@ class ModelStore:
         self._blobs = blobs
         self._packing = threading.Lock()
         # A round needs the model that it starts from, and the one before for differences.
-        self.load = lru_cache(maxsize=2)(self._load)
+        self.load = lru_cache(maxsize=2)(self.read)
         self.layout = lru_cache(maxsize=16)(self._layout)
 
     def save(self, job: str, tensors: Tensors) -> str:
@@ -56,7 +56,7 @@ class ModelStore:
             if sha256 not in (downloadable if packed else models):
                 self._blobs.delete(_key(job, name))
 
-    def _load(self, job: str, sha256: str) -> Tensors:
+    def read(self, job: str, sha256: str) -> Tensors:
         content = self._blobs.get(_key(job, sha256))
         if hashlib.sha256(content).hexdigest() != sha256:
             raise BadBlobError(f"the stored model {sha256[:12]} of job {job!r} is damaged")

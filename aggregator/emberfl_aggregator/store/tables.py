@@ -9,7 +9,7 @@ from sqlalchemy import JSON, BigInteger, Index, String, UniqueConstraint
 from sqlmodel import Field, SQLModel
 
 from emberfl_shared.protocol import AssignmentKind, PauseKind
-from emberfl_shared.views import JobState
+from emberfl_shared.views import JobState, TokenKind
 
 RoundState = Literal["open", "averaging", "closed", "dropped"]
 AssignmentState = Literal["working", "silent", "delivered", "failed", "missed"]
@@ -31,7 +31,9 @@ class TokenRow(SQLModel, table=True):
     __tablename__ = "tokens"
 
     sha256: str = Field(primary_key=True)
-    kind: str  # operator or join
+    kind: TokenKind = Field(sa_type=String)
+    name: str = ""  # of an operator's or reader's token, for the audit trail
+    labels: list[str] = Field(default_factory=list, sa_type=JSON)  # for the devices that join
     expires_at: float | None = None
     uses_left: int | None = None
 
@@ -42,7 +44,8 @@ class DeviceRow(SQLModel, table=True):
     name: str = Field(primary_key=True)
     credential_sha256: str = Field(unique=True)
     revoked: bool = False
-    quarantined: bool = False
+    quarantined: bool = False  # by the operator; a job's own is in `participants`
+    drained: bool = False
     run: str | None = None
     other_runs: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # to tell clones by
     cloned_at: float | None = None  # when a second agent last used its identity
@@ -86,6 +89,13 @@ class OfferRow(SQLModel, table=True):
     device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
 
 
+class LabelRow(SQLModel, table=True):
+    __tablename__ = "labels"
+
+    label: str = Field(primary_key=True)
+    device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
+
+
 class JobRow(SQLModel, table=True):
     __tablename__ = "jobs"
 
@@ -104,6 +114,9 @@ class JobRow(SQLModel, table=True):
     layout_sha256: str | None = None
     frozen: str | None = None
     changing_bytes: int = _large()
+    # What the latest round's merge left for the next.
+    optimizer: str | None = None  # a model blob
+    typical_norm: float | None = None
     collected: bool = False  # It has ended, and all that it no longer needs is gone.
 
 
@@ -114,6 +127,7 @@ class PromotionRow(SQLModel, table=True):
 
     job: str = Field(primary_key=True, foreign_key="jobs.name")
     task: str = Field(index=True)
+    target: list[str] = Field(default_factory=list, sa_type=JSON)
     round: int
     sha256: str
     size: int = _large()
@@ -132,6 +146,14 @@ class ParticipantRow(SQLModel, table=True):
     checkpoint_bytes: int | None = Field(default=None, sa_type=BigInteger)
     failures_in_a_row: int = 0
     rests_until: float = 0
+    work_seconds: float | None = None  # for a whole assignment
+    last_round: int = 0  # that it was asked for
+    asked: int = 0
+    counted: int = 0  # its updates that went into a model
+    samples: int | None = None
+    loss: float | None = None
+    standing: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
+    barred: bool = False  # It is serving the quarantine that `standing` describes.
 
 
 class RoundRow(SQLModel, table=True):
@@ -146,6 +168,10 @@ class RoundRow(SQLModel, table=True):
     cohort: int
     quorum: int
     deadline: float
+    spares: int = 0
+    close_at: int | None = None
+    second_call: bool = False
+    typical_work: float | None = None
     deadline_at: float
     overtime: bool = False
     opened_at: float
@@ -155,6 +181,14 @@ class RoundRow(SQLModel, table=True):
     model: str | None = None
     loss: float | None = None
     metrics: dict[str, float] = Field(default_factory=dict, sa_type=JSON)
+    updates: int = 0  # that its model was made from
+    missed: int = 0  # devices asked that were not in by its close
+    # Totals over its assignments that have ended.
+    bytes_up: int = _large()
+    bytes_down: int = _large()
+    joules: float | None = None
+    rescued_steps: int = _large()
+    rescued_seconds: float = 0
 
 
 class AssignmentRow(SQLModel, table=True):
@@ -162,6 +196,7 @@ class AssignmentRow(SQLModel, table=True):
     __table_args__ = (
         UniqueConstraint("job", "round", "device", "attempt"),
         Index(None, "device", "state"),
+        Index(None, "job", "counted_in"),
     )
 
     id: str = Field(primary_key=True)
@@ -171,6 +206,11 @@ class AssignmentRow(SQLModel, table=True):
     attempt: int
     state: AssignmentState = Field(default="working", sa_type=String, index=True)
     problem: str | None = None
+    chosen_because: str = ""
+    doubt: str | None = None  # why another device is to stand in for it
+    counted_in: int | None = None  # the round whose model its update goes into
+    remark: str | None = None  # on how it was counted
+    work_left: float | None = None
     assigned_at: float
     moved_at: float  # when its step or an upload last advanced
     ended_at: float | None = None
@@ -180,8 +220,30 @@ class AssignmentRow(SQLModel, table=True):
     checkpoint: str | None = None  # the SHA-256 of an upload
     checkpoint_step: int = _large()
     result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    summary: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # until it is counted
     bytes_up: int = _large()
     bytes_down: int = _large()
+    start: str | None = None  # of the device's latest start of training
+    rescued_steps: int = _large()
+    redone_steps: int = _large()
+    marks: list[Any] = Field(
+        default_factory=list, sa_type=JSON
+    )  # what happened, when, at which step
+
+
+class EventRow(SQLModel, table=True):
+    """Those with an actor are the audit trail, and stay for ever."""
+
+    __tablename__ = "events"
+
+    id: int | None = Field(default=None, primary_key=True)
+    at: float
+    kind: str
+    message: str
+    actor: str | None = Field(default=None, index=True)
+    job: str | None = Field(default=None, index=True)
+    round: int | None = None
+    device: str | None = Field(default=None, index=True)
 
 
 class UploadRow(SQLModel, table=True):

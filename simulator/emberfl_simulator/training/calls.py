@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Message
 from emberfl_shared.job_spec import JobSpec
-from emberfl_shared.tensors import Tensors
 from emberfl_simulator.scenario import Training
 
 
@@ -21,7 +21,8 @@ class Setup(Message):
 
 @dataclass(frozen=True)
 class Trained:
-    tensors: Tensors
+    content: bytes  # safetensors
+    summary: Summary
     samples: int
     loss: float
 

@@ -48,7 +48,7 @@ def _paper(spec: JobSpec, costs: Costs, risk: Risk, step: float) -> tuple[int, s
     seconds = costs.save_seconds + costs.seconds_to_send(costs.checkpoint_bytes)
     if math.isinf(seconds):
         return spec.steps, "its bandwidth is zero, so nothing can be uploaded"
-    budget = spec.margin * spec.deadline
+    budget = spec.margin * spec.deadline_seconds
     interval, feasible = paper_rule.optimal_interval(spec.steps, p, step, seconds, budget)
     verdict = (
         f"the longest interval whose mean round fits in {spoken(budget)}"

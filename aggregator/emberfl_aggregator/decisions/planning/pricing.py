@@ -64,7 +64,7 @@ def model(
 ) -> Model:
     """Rounded, so that similar devices share a table."""
     save_price, upload_price = (0.0, 0.0) if interval else prices(spec, costs, risk, step)
-    cell = _cell(max(slack, spec.deadline / step - spec.steps))
+    cell = _cell(max(slack, spec.deadline_seconds / step - spec.steps))
     while cell > 1 and 0 <= slack < cell * CELLS / 8:
         cell = max(cell / 4, 1.0)
     upload_time = costs.seconds_to_send(costs.checkpoint_bytes) / step

@@ -14,6 +14,7 @@ def upgrade() -> None:
         sa.Column("credential_sha256", sa.String(), nullable=False),
         sa.Column("revoked", sa.Boolean(), nullable=False),
         sa.Column("quarantined", sa.Boolean(), nullable=False),
+        sa.Column("drained", sa.Boolean(), nullable=False),
         sa.Column("run", sa.String(), nullable=True),
         sa.Column("other_runs", sa.JSON(), nullable=False),
         sa.Column("cloned_at", sa.Float(), nullable=True),
@@ -40,6 +41,23 @@ def upgrade() -> None:
         sa.UniqueConstraint("credential_sha256", name=op.f("uq_devices_credential_sha256")),
     )
     op.create_table(
+        "events",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("at", sa.Float(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("message", sa.String(), nullable=False),
+        sa.Column("actor", sa.String(), nullable=True),
+        sa.Column("job", sa.String(), nullable=True),
+        sa.Column("round", sa.Integer(), nullable=True),
+        sa.Column("device", sa.String(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_events")),
+    )
+    with op.batch_alter_table("events", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_events_actor"), ["actor"], unique=False)
+        batch_op.create_index(batch_op.f("ix_events_device"), ["device"], unique=False)
+        batch_op.create_index(batch_op.f("ix_events_job"), ["job"], unique=False)
+
+    op.create_table(
         "fleet",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("history", sa.JSON(), nullable=False),
@@ -61,6 +79,8 @@ def upgrade() -> None:
         sa.Column("layout_sha256", sa.String(), nullable=True),
         sa.Column("frozen", sa.String(), nullable=True),
         sa.Column("changing_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("optimizer", sa.String(), nullable=True),
+        sa.Column("typical_norm", sa.Float(), nullable=True),
         sa.Column("collected", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_jobs")),
     )
@@ -68,6 +88,8 @@ def upgrade() -> None:
         "tokens",
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("labels", sa.JSON(), nullable=False),
         sa.Column("expires_at", sa.Float(), nullable=True),
         sa.Column("uses_left", sa.Integer(), nullable=True),
         sa.PrimaryKeyConstraint("sha256", name=op.f("pk_tokens")),
@@ -81,6 +103,11 @@ def upgrade() -> None:
         sa.Column("attempt", sa.Integer(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
         sa.Column("problem", sa.String(), nullable=True),
+        sa.Column("chosen_because", sa.String(), nullable=False),
+        sa.Column("doubt", sa.String(), nullable=True),
+        sa.Column("counted_in", sa.Integer(), nullable=True),
+        sa.Column("remark", sa.String(), nullable=True),
+        sa.Column("work_left", sa.Float(), nullable=True),
         sa.Column("assigned_at", sa.Float(), nullable=False),
         sa.Column("moved_at", sa.Float(), nullable=False),
         sa.Column("ended_at", sa.Float(), nullable=True),
@@ -90,8 +117,13 @@ def upgrade() -> None:
         sa.Column("checkpoint", sa.String(), nullable=True),
         sa.Column("checkpoint_step", sa.BigInteger(), nullable=False),
         sa.Column("result", sa.JSON(), nullable=True),
+        sa.Column("summary", sa.JSON(), nullable=True),
         sa.Column("bytes_up", sa.BigInteger(), nullable=False),
         sa.Column("bytes_down", sa.BigInteger(), nullable=False),
+        sa.Column("start", sa.String(), nullable=True),
+        sa.Column("rescued_steps", sa.BigInteger(), nullable=False),
+        sa.Column("redone_steps", sa.BigInteger(), nullable=False),
+        sa.Column("marks", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_assignments_device")),
         sa.ForeignKeyConstraint(["job"], ["jobs.name"], name=op.f("fk_assignments_job")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_assignments")),
@@ -107,7 +139,20 @@ def upgrade() -> None:
         batch_op.create_index(
             batch_op.f("ix_assignments_device_state"), ["device", "state"], unique=False
         )
+        batch_op.create_index(
+            batch_op.f("ix_assignments_job_counted_in"), ["job", "counted_in"], unique=False
+        )
         batch_op.create_index(batch_op.f("ix_assignments_state"), ["state"], unique=False)
+
+    op.create_table(
+        "labels",
+        sa.Column("label", sa.String(), nullable=False),
+        sa.Column("device", sa.String(), nullable=False),
+        sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_labels_device")),
+        sa.PrimaryKeyConstraint("label", "device", name=op.f("pk_labels")),
+    )
+    with op.batch_alter_table("labels", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_labels_device"), ["device"], unique=False)
 
     op.create_table(
         "offers",
@@ -129,6 +174,14 @@ def upgrade() -> None:
         sa.Column("checkpoint_bytes", sa.BigInteger(), nullable=True),
         sa.Column("failures_in_a_row", sa.Integer(), nullable=False),
         sa.Column("rests_until", sa.Float(), nullable=False),
+        sa.Column("work_seconds", sa.Float(), nullable=True),
+        sa.Column("last_round", sa.Integer(), nullable=False),
+        sa.Column("asked", sa.Integer(), nullable=False),
+        sa.Column("counted", sa.Integer(), nullable=False),
+        sa.Column("samples", sa.Integer(), nullable=True),
+        sa.Column("loss", sa.Float(), nullable=True),
+        sa.Column("standing", sa.JSON(), nullable=False),
+        sa.Column("barred", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_participants_device")),
         sa.ForeignKeyConstraint(["job"], ["jobs.name"], name=op.f("fk_participants_job")),
         sa.PrimaryKeyConstraint("job", "device", name=op.f("pk_participants")),
@@ -140,6 +193,7 @@ def upgrade() -> None:
         "promotions",
         sa.Column("job", sa.String(), nullable=False),
         sa.Column("task", sa.String(), nullable=False),
+        sa.Column("target", sa.JSON(), nullable=False),
         sa.Column("round", sa.Integer(), nullable=False),
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
@@ -160,6 +214,10 @@ def upgrade() -> None:
         sa.Column("cohort", sa.Integer(), nullable=False),
         sa.Column("quorum", sa.Integer(), nullable=False),
         sa.Column("deadline", sa.Float(), nullable=False),
+        sa.Column("spares", sa.Integer(), nullable=False),
+        sa.Column("close_at", sa.Integer(), nullable=True),
+        sa.Column("second_call", sa.Boolean(), nullable=False),
+        sa.Column("typical_work", sa.Float(), nullable=True),
         sa.Column("deadline_at", sa.Float(), nullable=False),
         sa.Column("overtime", sa.Boolean(), nullable=False),
         sa.Column("opened_at", sa.Float(), nullable=False),
@@ -169,6 +227,13 @@ def upgrade() -> None:
         sa.Column("model", sa.String(), nullable=True),
         sa.Column("loss", sa.Float(), nullable=True),
         sa.Column("metrics", sa.JSON(), nullable=False),
+        sa.Column("updates", sa.Integer(), nullable=False),
+        sa.Column("missed", sa.Integer(), nullable=False),
+        sa.Column("bytes_up", sa.BigInteger(), nullable=False),
+        sa.Column("bytes_down", sa.BigInteger(), nullable=False),
+        sa.Column("joules", sa.Float(), nullable=True),
+        sa.Column("rescued_steps", sa.BigInteger(), nullable=False),
+        sa.Column("rescued_seconds", sa.Float(), nullable=False),
         sa.ForeignKeyConstraint(["job"], ["jobs.name"], name=op.f("fk_rounds_job")),
         sa.PrimaryKeyConstraint("job", "number", name=op.f("pk_rounds")),
     )

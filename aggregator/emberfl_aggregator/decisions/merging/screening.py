@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from emberfl_aggregator.decisions.averaging import Update
+from emberfl_aggregator.decisions.merging.averaging import Update
 from emberfl_shared.tensors import Array, is_float
 
 MAX_SAMPLES = 10**9

@@ -1,0 +1,81 @@
+"""What the sweep notices about a job's devices: which are silent, and which need a stand-in."""
+
+from sqlmodel import Session, col, or_, select
+
+from emberfl_aggregator.decisions import rounds, schedule, stand_ins
+from emberfl_aggregator.service import assignments, learning, queries
+from emberfl_aggregator.service.context import Change
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    DeviceRow,
+    JobRow,
+    ParticipantRow,
+    RoundRow,
+)
+
+
+def look(change: Change, row: RoundRow) -> rounds.Tick:
+    job = change.session.get_one(JobRow, row.job)
+    working = select(AssignmentRow).where(
+        AssignmentRow.job == row.job, AssignmentRow.state == "working"
+    )
+    unheard = working.join(DeviceRow).where(DeviceRow.expected_by < change.now)
+    silent = list(change.session.exec(unheard))
+    for assignment in silent:
+        since = last_heard(assignment, change.session.get_one(DeviceRow, assignment.device))
+        assignments.mark(assignment, "silent", since, assignment.step)
+        assignments.tell(change, assignment, "silent", f"went silent at step {assignment.step}")
+    if row.overtime:
+        silent += [a for a in change.session.exec(working).all() if stuck(change, a)]
+    for assignment in silent:
+        if assignment.round != row.number:
+            assignment.state = "silent"
+    early = row.kind == "train" and queries.spec_of(job).replacement_rule == "early"
+    return rounds.Tick(
+        [assignment.device for assignment in silent if assignment.round == row.number],
+        _doubted(change, job, row) if early else (),
+    )
+
+
+def last_heard(assignment: AssignmentRow, device: DeviceRow) -> float:
+    return max(assignment.moved_at, device.last_seen)
+
+
+def stuck(change: Change, assignment: AssignmentRow) -> bool:
+    """A hung trainer must not hold up for ever a round that needs someone in its place."""
+    row = queries.round_of(change.session, assignment)
+    known = queries.participant_in(change.session, assignment.job, assignment.device)
+    still = change.now - assignment.moved_at
+    return row.overtime and schedule.is_stuck(still, row.deadline, known.step_seconds)
+
+
+def typical_work(session: Session, job: JobRow) -> float | None:
+    query = select(ParticipantRow.work_seconds).where(ParticipantRow.job == job.name)
+    return schedule.typical(session.exec(query))
+
+
+def _doubted(change: Change, job: JobRow, row: RoundRow) -> list[str]:
+    seconds_left = row.deadline_at - change.now
+    suspects = change.session.exec(
+        select(AssignmentRow, DeviceRow)
+        .join(DeviceRow)
+        .where(AssignmentRow.job == row.job, AssignmentRow.round == row.number)
+        .where(queries.IS_UNDECIDED, col(AssignmentRow.doubt).is_(None))
+        .where(or_(AssignmentRow.state == "silent", col(AssignmentRow.work_left) > seconds_left))
+    ).all()
+    if suspects and row.typical_work is None:
+        row.typical_work = typical_work(change.session, job)
+    for assignment, device in suspects:
+        # One that has paused or hung still checks in.
+        online = device.expected_by >= change.now
+        since = assignment.moved_at if online else last_heard(assignment, device)
+        silent = change.now - since if assignment.state == "silent" else 0
+        risk = learning.risk_of(change, device)
+        prospect = stand_ins.Prospect(silent, assignment.work_left, risk)
+        assignment.doubt = stand_ins.doubt(prospect, seconds_left, row.deadline, row.typical_work)
+        if assignment.doubt:
+            assignments.mark(assignment, "doubted", change.now, assignment.step)
+            assignments.tell(
+                change, assignment, "replaced", f"needs a stand-in: {assignment.doubt}"
+            )
+    return [assignment.device for assignment, _ in suspects if assignment.doubt]
