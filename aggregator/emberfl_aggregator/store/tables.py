@@ -13,6 +13,7 @@ from emberfl_shared.views import JobState, TokenKind
 
 RoundState = Literal["open", "averaging", "closed", "dropped"]
 AssignmentState = Literal["working", "silent", "delivered", "failed", "missed"]
+SessionKind = Literal["link", "browser"]
 
 METADATA = SQLModel.metadata
 METADATA.naming_convention = {
@@ -36,6 +37,17 @@ class TokenRow(SQLModel, table=True):
     labels: list[str] = Field(default_factory=list, sa_type=JSON)  # for the devices that join
     expires_at: float | None = None
     uses_left: int | None = None
+
+
+class SessionRow(SQLModel, table=True):
+    """A browser that is logged in to the dashboard, or a link that logs one in."""
+
+    __tablename__ = "sessions"
+
+    sha256: str = Field(primary_key=True)
+    kind: SessionKind = Field(sa_type=String)
+    token_sha256: str = Field(index=True)  # No foreign key: each start writes a token's row anew.
+    expires_at: float
 
 
 class DeviceRow(SQLModel, table=True):
