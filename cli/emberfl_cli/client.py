@@ -4,84 +4,85 @@
 ...     print(client.job("digits").state)
 """
 
-import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar
-from urllib.parse import quote
+from typing import Literal
 
-import httpx
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from httpx_sse import EventSource
 
+from emberfl_cli.connection import Connection, RefusedError, UnreachableError, route
 from emberfl_shared.durable import read_chunks, sha256_of, write_durably
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobChange, JobSpec
-from emberfl_shared.protocol import Problem
-from emberfl_shared.trust import PROFILE_FILE, Profile, default_state_folder
+from emberfl_shared.plan_views import PlanRequest, PlanView
+from emberfl_shared.settings_file import validate
 from emberfl_shared.views import (
     ENDED,
     MAX_PAGE,
+    DeviceAction,
+    DeviceDetail,
+    DeviceFilter,
     DeviceView,
+    EventFilter,
+    EventView,
+    Extension,
+    FleetSummary,
     JobSummary,
     JobView,
+    LabelChange,
     Page,
     PromotionView,
+    RoundDetail,
+    RoundFigures,
     RoundView,
     TokenRequest,
+    TokenSummary,
     TokenView,
 )
 
-T = TypeVar("T")
+__all__ = ["Client", "RefusedError", "UnreachableError"]
+
 POLL_SECONDS = 0.25
+RECONNECT_SECONDS = 1.0
+STREAM_SILENCE_SECONDS = 45.0  # An idle event stream brings a comment every 15 s.
+EVERY_DEVICE, EVERY_EVENT = DeviceFilter(), EventFilter()
 
 
-class UnreachableError(EmberError):
-    """The aggregator did not answer."""
+class Client(Connection):
+    """Calls raise `RefusedError` or `UnreachableError`. Lists come whole, over all their pages."""
 
+    def fleet(self) -> FleetSummary:
+        return self._call(FleetSummary, "GET", "/fleet")
 
-class Client:
-    def __init__(self, profile: Profile, *, use_proxies: bool = True) -> None:
-        self.profile = profile
-        self._http = httpx.Client(
-            base_url=f"{profile.url}/v1",
-            verify=profile.ssl_context(),
-            headers={"authorization": f"Bearer {profile.token}"},
-            timeout=httpx.Timeout(300, connect=10),
-            trust_env=use_proxies,
-        )
+    def devices(self, wanted: DeviceFilter = EVERY_DEVICE) -> list[DeviceView]:
+        return self._all(Page[DeviceView], "/devices", **wanted.model_dump(exclude_defaults=True))
 
-    @classmethod
-    def from_profile(cls, path: Path | None = None, *, use_proxies: bool = True) -> "Client":
-        """By default $EMBERFL_PROFILE, or else the aggregator on this machine."""
-        path = Path(path or os.environ.get("EMBERFL_PROFILE") or default_state_folder())
-        path = path / PROFILE_FILE if path.is_dir() or path == default_state_folder() else path
-        try:
-            return cls(Profile.model_validate_json(path.read_bytes()), use_proxies=use_proxies)
-        except FileNotFoundError:
-            raise EmberError(
-                f"there is no profile at {path}; start `emberfl serve`, or point "
-                f"EMBERFL_PROFILE at the {PROFILE_FILE} in its state folder"
-            ) from None
-        except ValidationError:
-            raise EmberError(f"{path} is not an aggregator's {PROFILE_FILE}") from None
+    def first_devices(self, wanted: DeviceFilter, limit: int) -> Page[DeviceView]:
+        query = wanted.model_dump(exclude_defaults=True)
+        return self._call(Page[DeviceView], "GET", "/devices", limit=limit, **query)
 
-    def __enter__(self) -> "Client":
-        return self
+    def device(self, name: str) -> DeviceDetail:
+        return self._call(DeviceDetail, "GET", route("devices", name))
 
-    def __exit__(self, *_: object) -> None:
-        self._http.close()
+    def label_device(self, name: str, change: LabelChange) -> DeviceDetail:
+        return self._call(DeviceDetail, "PATCH", route("devices", name, "labels"), change)
+
+    def steer_device(self, name: str, action: DeviceAction) -> DeviceDetail:
+        return self._call(DeviceDetail, "POST", route("devices", name, action))
 
     def create_token(self, request: TokenRequest) -> TokenView:
         return self._call(TokenView, "POST", "/tokens", request)
 
-    def devices(self) -> list[DeviceView]:
-        return self._all(Page[DeviceView], "/devices")
+    def tokens(self) -> list[TokenSummary]:
+        return self._all(Page[TokenSummary], "/tokens")
 
-    def steer_device(self, name: str, action: Literal["revoke", "quarantine", "release"]) -> None:
-        with self._request("POST", f"/devices/{_segment(name)}/{action}"):
+    def revoke_token(self, name: str) -> None:
+        with self._request("DELETE", route("tokens", name)):
             pass
+
+    def plan(self, request: PlanRequest) -> PlanView:
+        return self._call(PlanView, "POST", "/plan", request)
 
     def submit(self, spec: JobSpec, folder: Path = Path()) -> JobView:
         """A file named by `initial_weights` is looked for in `folder`, and sent first."""
@@ -94,97 +95,121 @@ class Client:
     def jobs(self) -> list[JobSummary]:
         return self._all(Page[JobSummary], "/jobs")
 
+    def job_status(self, name: str) -> JobView:
+        """Without its closed rounds."""
+        return self._call(JobView, "GET", route("jobs", name), limit=0)
+
     def job(self, name: str, after: int = 0) -> JobView:
         """With every closed round that is numbered above `after`."""
         rounds: list[RoundView] = []
         while True:
-            view = self._call(JobView, "GET", f"/jobs/{_segment(name)}?after={after}")
+            view = self._call(JobView, "GET", route("jobs", name), after=after, limit=500)
             rounds += view.rounds
             if not view.rounds or (after := rounds[-1].number) >= view.rounds_done:
                 return view.model_copy(update={"rounds": rounds})
 
     def steer_job(self, name: str, action: Literal["pause", "resume", "cancel"]) -> JobView:
-        return self._call(JobView, "POST", f"/jobs/{_segment(name)}/{action}")
+        return self._call(JobView, "POST", route("jobs", name, action))
 
     def update_job(self, name: str, change: JobChange) -> JobView:
-        return self._call(JobView, "PATCH", f"/jobs/{_segment(name)}", change)
+        return self._call(JobView, "PATCH", route("jobs", name), change)
 
-    def follow(self, name: str) -> Iterator[JobView | UnreachableError]:
+    def roll_back(self, name: str, round_number: int) -> JobView:
+        return self._call(JobView, "POST", route("jobs", name, "rollback"), round=round_number)
+
+    def follow(self, name: str, after: int = 0) -> Iterator[JobView | UnreachableError]:
         """Views until the job ends, each with the rounds closed since the last.
 
         An aggregator that is away is reported and waited for, since the job survives that.
         """
-        seen = 0
         while True:
             try:
-                view = self.job(name, after=seen)
+                view = self.job(name, after)
             except UnreachableError as error:
                 yield error
             else:
-                seen = view.rounds_done
+                after = view.rounds_done
                 yield view
                 if view.state in ENDED:
                     return
             time.sleep(POLL_SECONDS)
 
+    def history(self, name: str) -> list[RoundFigures]:
+        return self._all(Page[RoundFigures], route("jobs", name, "history"))
+
+    def history_csv(self, name: str) -> bytes:
+        with self._request("GET", route("jobs", name, "history.csv"), "text/csv") as reply:
+            return reply.read()
+
     def export(self, name: str, target: Path, round_number: int | None = None) -> None:
         if not target.parent.is_dir():
             raise EmberError(f"the folder {target.parent} does not exist")
-        with self._request("GET", f"/jobs/{_segment(name)}/model{_round(round_number)}") as reply:
+        path, query = route("jobs", name, "model"), {"round": round_number}
+        with self._request("GET", path, "application/octet-stream", query) as reply:
             write_durably(target, reply.iter_bytes())
 
     def promote(self, name: str, round_number: int | None = None) -> PromotionView:
-        path = f"/jobs/{_segment(name)}/promote{_round(round_number)}"
-        return self._call(PromotionView, "POST", path)
+        return self._call(PromotionView, "POST", route("jobs", name, "promote"), round=round_number)
+
+    def round(self, job: str, number: int, offset: int = 0, limit: int = MAX_PAGE) -> RoundDetail:
+        """`offset` and `limit` page through its assignments."""
+        path = route("jobs", job, "rounds", number)
+        return self._call(RoundDetail, "GET", path, offset=offset, limit=limit)
+
+    def close_round(self, job: str, number: int) -> RoundDetail:
+        return self._call(RoundDetail, "POST", route("jobs", job, "rounds", number, "close"))
+
+    def extend_round(self, job: str, number: int, by: float | str) -> RoundDetail:
+        """By seconds, or a length such as "10m"."""
+        path = route("jobs", job, "rounds", number, "extend")
+        return self._call(RoundDetail, "POST", path, validate(Extension, {"by": by}))
+
+    def events(
+        self,
+        wanted: EventFilter = EVERY_EVENT,
+        limit: int = 100,
+        after: int | None = None,
+        before: int | None = None,
+    ) -> list[EventView]:
+        """Oldest first: those that follow the id `after`, or else the latest below `before`."""
+        query = wanted.model_dump(exclude_defaults=True) | {"after": after, "before": before}
+        return self._call(list[EventView], "GET", "/events", limit=limit, **query)
+
+    def follow_events(
+        self, wanted: EventFilter = EVERY_EVENT, after: int | None = None
+    ) -> Iterator[EventView | UnreachableError]:
+        """Each event once, from now or from the id `after`, however often the stream breaks."""
+        if after is None:
+            after = max((event.id for event in self.events(limit=1)), default=0)
+        return self._stream(wanted, after)
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        with self._request("GET", "/metrics", "text/plain") as reply:
+            return reply.read().decode()
+
+    def require_ready(self) -> None:
+        with self._request("GET", "/ready"):
+            pass
+
+    def _stream(self, wanted: EventFilter, after: int) -> Iterator[EventView | UnreachableError]:
+        while True:
+            query = wanted.model_dump(exclude_defaults=True) | {"after": after}
+            kind, silence = "text/event-stream", STREAM_SILENCE_SECONDS
+            try:
+                with self._request("GET", "/events/stream", kind, query, timeout=silence) as reply:
+                    for message in EventSource(reply).iter_sse():
+                        if message.data:  # A comment after an event comes as an empty one.
+                            event = self._parse(EventView, message.data)
+                            after = event.id
+                            yield event
+            except UnreachableError as error:
+                yield error
+            time.sleep(RECONNECT_SECONDS)
 
     def _upload_weights(self, path: Path) -> str:
         if not path.is_file():
             raise EmberError(f"initial_weights: there is no file {path}")
         sha256 = sha256_of(read_chunks(path))
-        with self._request("PUT", f"/weights/{sha256}", content=read_chunks(path)):
+        with self._request("PUT", route("weights", sha256), content=read_chunks(path)):
             return f"sha256:{sha256}"
-
-    def _all(self, kind: type[Page[T]], path: str) -> list[T]:
-        items: list[T] = []
-        offset: int | None = 0
-        while offset is not None:
-            page = self._call(kind, "GET", f"{path}?offset={offset}&limit={MAX_PAGE}")
-            items, offset = items + page.items, page.next
-        return items
-
-    def _call(self, answer: type[T], method: str, path: str, body: BaseModel | None = None) -> T:
-        with self._request(method, path, json=body and body.model_dump(mode="json")) as reply:
-            try:
-                return TypeAdapter(answer).validate_json(reply.read())
-            except ValidationError:
-                raise self._unreachable("the answer is not an aggregator's") from None
-
-    @contextmanager
-    def _request(self, method: str, path: str, **body: Any) -> Iterator[httpx.Response]:
-        extensions = self.profile.request_extensions()
-        try:
-            with self._http.stream(method, path, extensions=extensions, **body) as reply:
-                if not reply.is_success:
-                    raise self._refusal(reply)
-                yield reply
-        except httpx.HTTPError as error:
-            raise self._unreachable(str(error) or type(error).__name__) from None
-
-    def _refusal(self, reply: httpx.Response) -> EmberError:
-        try:
-            detail = Problem.model_validate_json(reply.read()).detail
-        except ValidationError:
-            return self._unreachable(f"HTTP {reply.status_code} {reply.reason_phrase}")
-        return self._unreachable(detail) if reply.is_server_error else EmberError(detail)
-
-    def _unreachable(self, cause: str) -> UnreachableError:
-        return UnreachableError(f"cannot use the aggregator at {self.profile.url}: {cause}")
-
-
-def _round(number: int | None) -> str:
-    return "" if number is None else f"?round={number}"
-
-
-def _segment(name: str) -> str:
-    """A name as one segment of a path, whatever it holds."""
-    return quote(name, safe="").replace(".", "%2E")

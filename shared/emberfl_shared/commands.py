@@ -23,7 +23,8 @@ class Program(click.Group):
         try:
             return super().invoke(ctx)
         except EmberError as error:
-            raise click.ClickException(printable(str(error))) from None
+            click.ClickException(printable(str(error))).show()
+            ctx.exit(error.exit_code)
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -15,6 +15,7 @@ ItemT = TypeVar("ItemT")
 
 JobState = Literal["running", "paused", "finished", "cancelled", "failed"]
 DeviceState = Literal["training", "idle", "paused", "offline", "revoked"]
+DeviceAction = Literal["revoke", "quarantine", "drain", "release"]
 DeviceOrder = Literal[
     "name", "state", "trouble", "battery", "bandwidth", "faults", "interval", "last_seen"
 ]
@@ -67,6 +68,12 @@ class EventView(Message):
     job: str | None
     round: int | None
     device: str | None
+
+
+class EventFilter(Settings):
+    job: Name | None = None
+    device: Name | None = None
+    audit: bool = False  # only what operators did
 
 
 class DeviceFilter(Settings):

@@ -10,6 +10,7 @@ from emberfl_aggregator.service import credentials, fleet, fleet_views
 from emberfl_aggregator.service.paging import Window
 from emberfl_shared.fields import Name
 from emberfl_shared.views import (
+    DeviceAction,
     DeviceDetail,
     DeviceFilter,
     DeviceView,
@@ -54,7 +55,7 @@ def label_device(
 
 @router.post("/devices/{name}/{action}")
 def steer_device(
-    aggregator: Service, actor: Operator, name: Name, action: fleet.Action
+    aggregator: Service, actor: Operator, name: Name, action: DeviceAction
 ) -> DeviceDetail:
     """A drained device finishes its work and gets no more. `release` ends that, and quarantines."""
     fleet.steer(aggregator, actor, name, action)

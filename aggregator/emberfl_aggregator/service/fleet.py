@@ -1,7 +1,6 @@
 """The operator's actions on devices."""
 
 from collections.abc import Iterable
-from typing import Literal
 
 from sqlmodel import col, delete, select
 
@@ -9,9 +8,8 @@ from emberfl_aggregator.service import deliveries, queries, round_driver, standi
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.store.tables import AssignmentRow, LabelRow
 from emberfl_shared.errors import EmberError
-from emberfl_shared.views import LabelChange
+from emberfl_shared.views import DeviceAction, LabelChange
 
-Action = Literal["revoke", "quarantine", "drain", "release"]
 MAX_LABELS = 20
 _DONE = {
     "revoke": "revoked",
@@ -21,7 +19,7 @@ _DONE = {
 }
 
 
-def steer(aggregator: Aggregator, actor: str, name: str, action: Action) -> None:
+def steer(aggregator: Aggregator, actor: str, name: str, action: DeviceAction) -> None:
     with aggregator.change() as change:
         device = queries.device_named(change.session, name)
         change.tell(

@@ -1,0 +1,144 @@
+"""Requests to an aggregator, and its refusals as exceptions."""
+
+import os
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from emberfl_cli.exits import Exit
+from emberfl_shared.errors import EmberError
+from emberfl_shared.protocol import Problem
+from emberfl_shared.trust import PROFILE_FILE, Profile, default_state_folder
+from emberfl_shared.views import MAX_PAGE, Page
+
+T = TypeVar("T")
+ConnectionT = TypeVar("ConnectionT", bound="Connection")
+
+_EXITS = {401: Exit.NOT_ALLOWED, 403: Exit.NOT_ALLOWED, 404: Exit.NOT_FOUND}
+
+
+class UnreachableError(EmberError):
+    """The aggregator did not answer, or its store is failing. A later call may succeed."""
+
+    exit_code = Exit.UNREACHABLE
+
+
+class RefusedError(EmberError):
+    """The aggregator turned the request down, with this HTTP `status`."""
+
+    def __init__(self, detail: str, status: int) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.exit_code = _EXITS.get(status, Exit.FAILED)
+
+
+class Connection:
+    def __init__(self, profile: Profile, *, use_proxies: bool = True, timeout: float = 300) -> None:
+        self.profile = profile
+        self._http = httpx.Client(
+            base_url=f"{profile.url.rstrip('/')}/v1",
+            verify=profile.ssl_context(),
+            headers={"authorization": f"Bearer {profile.token}"},
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+            trust_env=use_proxies,
+        )
+
+    @classmethod
+    def from_profile(
+        cls: type[ConnectionT],
+        path: Path | None = None,
+        *,
+        use_proxies: bool = True,
+        timeout: float = 300,
+    ) -> ConnectionT:
+        """By default $EMBERFL_PROFILE, or else the aggregator on this machine."""
+        path = Path(path or os.environ.get("EMBERFL_PROFILE") or default_state_folder())
+        path = path / PROFILE_FILE if path.is_dir() or path == default_state_folder() else path
+        try:
+            profile = Profile.model_validate_json(path.read_bytes())
+            return cls(profile, use_proxies=use_proxies, timeout=timeout)
+        except FileNotFoundError:
+            raise EmberError(
+                f"there is no profile at {path}; start `emberfl serve`, or point "
+                f"EMBERFL_PROFILE at the {PROFILE_FILE} in its state folder"
+            ) from None
+        except ValidationError:
+            raise EmberError(f"{path} is not an aggregator's {PROFILE_FILE}") from None
+        except (httpx.InvalidURL, ssl.SSLError, TypeError, ValueError) as error:
+            raise EmberError(f"cannot connect as {path} says: {error}") from None
+
+    def __enter__(self: ConnectionT) -> ConnectionT:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def _all(self, kind: type[Page[T]], path: str, **query: Any) -> list[T]:
+        items: list[T] = []
+        offset: int | None = 0
+        while offset is not None:
+            page = self._call(kind, "GET", path, offset=offset, limit=MAX_PAGE, **query)
+            items, offset = items + page.items, page.next
+        return items
+
+    def _call(
+        self, answer: type[T], method: str, path: str, body: BaseModel | None = None, **query: Any
+    ) -> T:
+        content = body and body.model_dump(mode="json")
+        with self._request(method, path, "application/json", query, json=content) as reply:
+            return self._parse(answer, reply.read())
+
+    def _parse(self, kind: type[T], text: str | bytes) -> T:
+        try:
+            return TypeAdapter(kind).validate_json(text)
+        except ValidationError:
+            raise self._unreachable("the answer is not an aggregator's") from None
+
+    @contextmanager
+    def _request(
+        self,
+        method: str,
+        path: str,
+        media_type: str | None = None,  # of the answer; None is one with no body
+        query: Mapping[str, Any] = {},
+        **options: Any,
+    ) -> Iterator[httpx.Response]:
+        options["params"] = {key: value for key, value in query.items() if value is not None}
+        options["extensions"] = self.profile.request_extensions()
+        try:
+            with self._http.stream(method, path, **options) as reply:
+                if not reply.is_success:
+                    raise self._refusal(reply)
+                found = reply.headers.get("content-type", "").partition(";")[0]
+                # Such as a proxy's login page, which must not be saved as a model.
+                if not (found == media_type if media_type else reply.status_code == 204):
+                    raise self._unreachable("the answer is not an aggregator's")
+                yield reply
+        except httpx.HTTPError as error:
+            raise self._unreachable(str(error) or type(error).__name__) from None
+
+    def _refusal(self, reply: httpx.Response) -> EmberError:
+        try:
+            detail = Problem.model_validate_json(reply.read()).detail
+        except ValidationError:
+            return self._unreachable(f"HTTP {reply.status_code} {reply.reason_phrase}")
+        if reply.is_server_error:
+            return self._unreachable(detail)
+        return RefusedError(detail, reply.status_code)
+
+    def _unreachable(self, cause: str) -> UnreachableError:
+        return UnreachableError(f"cannot use the aggregator at {self.profile.url}: {cause}")
+
+
+def route(*segments: str | int) -> str:
+    """A path in which each name stays one segment, whatever it holds."""
+    for segment in map(str, segments):
+        if not segment or "/" in segment or not segment.isprintable() or len(segment) > 200:
+            raise RefusedError(f"nothing is named {segment[:200]!r}", 404)
+    return "".join("/" + quote(str(segment), safe="").replace(".", "%2E") for segment in segments)
