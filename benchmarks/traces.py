@@ -18,7 +18,7 @@ from rich.table import Table
 
 from emberfl_aggregator.charts.lines import line_chart
 from emberfl_shared.commands import FOLDER
-from emberfl_simulator.results import Forecasts
+from emberfl_simulator.results import Cost, Forecasts
 from emberfl_simulator.run import time_only
 from emberfl_simulator.scenario import Scenario
 
@@ -37,9 +37,10 @@ FLEETS = {
     "cluster": Fleet("lanl_up.csv", 2594, "own", 6 * 3600, 1.25),
 }
 STEPS, COHORT = 60, 100
+WARM_UP = 10  # rounds left out of the curves, while the planner learns; calibration has them all
 INTERVALS = (3, 5, 10, 20, 60)
-MARGINS = (0.94,)
-MISS_COSTS = (2, 6, 16, 60)
+MARGINS = (0.72, 0.84, 0.94)
+MISS_COSTS = (2, 6, 16, 60, 250)
 # A measured checkpoint is so cheap beside these steps that the default saves at nearly every one.
 CHECKPOINT_STEPS = 8
 LEAST_FORECASTS = 100  # in a tenth, for it to be shown
@@ -78,10 +79,14 @@ class Trial:
         }
         scenario = {"job": job | rule, "devices": [devices], "strict_deadline": True}
         result = time_only(Scenario.model_validate(scenario))
-        cost, count = result.cost, result.assignments
+        counted, cost = result.rounds[WARM_UP:], Cost()
+        for round_ in counted:
+            cost.add(round_.cost)
+        failed = sum(len(round_.failed) for round_ in counted)
+        count = failed + sum(len(round_.delivered) for round_ in counted)
         return Point(
             setting,
-            100 * result.failed / count,
+            100 * failed / count,
             cost.checkpoints / count,
             cost.checkpoint_uploads / count,
             cost.checkpoint_bytes / count / 1e6,
@@ -137,7 +142,7 @@ def calibration_table(point: Point) -> Table:
 
 @click.command()
 @click.option("--traces", type=FOLDER, required=True)
-@click.option("--rounds", default=60)
+@click.option("--rounds", type=click.IntRange(WARM_UP + 1), default=100)
 @click.option("--seed", default=0)
 @click.option("--plots", type=FOLDER, help="Write an SVG of each set of curves here.")
 def main(traces: Path, rounds: int, seed: int, plots: Path | None) -> None:

@@ -80,9 +80,8 @@ def plan(view: PlanView) -> None:
         out.print(f"Save at steps {', '.join(map(str, view.saves[:12]))}", end="")
         out.print(", ..." * (len(view.saves) > 12) + " and plan again after a fault.")
     else:
-        out.print(
-            f"Save every {view.interval} steps." if view.expected_checkpoints else "Do not save."
-        )
+        often = "step" if view.interval == 1 else f"{view.interval} steps"
+        out.print(f"Save every {often}." if view.expected_checkpoints else "Do not save.")
     out.print(f"Why: {view.reason}.\n", soft_wrap=True)
     rows = [_forecast_row("this plan", view)]
     rows += [_forecast_row(f"every {other.interval}", other) for other in view.comparison]

@@ -74,13 +74,12 @@ class Attempt:
     def begin_stretch(self, now: float, deadline_at: float, risk: planning.Risk) -> float:
         """Returns when it ends, with a delivery or a cut."""
         device = self.device
-        powered_since, cut_at = device.supply.uptime(now)
+        _, cut_at = device.supply.uptime(now)
         if device.cell:
             cut_at = min(cut_at, now + device.cell.lasts(now, device.watts))
         self._began, self._stretch, self._by_step_fault = now, [], False
         time = self._add("download", now, self._to_fetch / device.bandwidth, 0, self._to_fetch)
-        up_since = max(powered_since, device.booted_at)
-        time, trained = self._train(time, cut_at, deadline_at, risk, up_since)
+        time, trained = self._train(time, cut_at, deadline_at, risk)
         self._add_backups(min(time, cut_at))
         if self._by_step_fault and time <= cut_at:
             self.delivers = False
@@ -143,7 +142,7 @@ class Attempt:
         return lost
 
     def _train(
-        self, time: float, cut_at: float, deadline_at: float, risk: planning.Risk, up_since: float
+        self, time: float, cut_at: float, deadline_at: float, risk: planning.Risk
     ) -> tuple[float, bool]:
         """When the steps laid out end, and whether they are all the steps."""
         device, steps = self.device, self.spec.steps
@@ -153,9 +152,7 @@ class Attempt:
         while step < steps and (time < cut_at or plan is None):
             # A plan's saves hold for as long as no fault comes, so it is renewed only after them.
             if plan is None or (plan.saves and step >= plan.saves[-1]):
-                position = planning.Position(
-                    step, step, offered, deadline_at - time, up_seconds=time - up_since
-                )
+                position = planning.Position(step, step, offered, deadline_at - time)
                 plan = planning.plan(
                     self.spec, costs_of(device, self._sizes, self._began), risk, position
                 )

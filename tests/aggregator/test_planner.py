@@ -100,6 +100,17 @@ def test_the_miss_probability_agrees_with_monte_carlo(checkpoint, steps, spool_l
     assert first_plan(spec, costs, risk).miss_probability == pytest.approx(seen, abs=0.05)
 
 
+@pytest.mark.parametrize("checkpoint", ["adaptive", 441])
+def test_a_round_with_a_hundred_faults_saves_to_its_end(checkpoint):
+    # It takes 1,045,000 s on average, give or take 3,000.
+    costs, risk = Costs(1, 10, bandwidth=math.inf), Risk.known(1e-4)
+    roomy, tight = (job(10**6, seconds, checkpoint=checkpoint) for seconds in (1.07e6, 1.03e6))
+    assert first_plan(roomy, costs, risk).miss_probability < 0.02
+    assert first_plan(tight, costs, risk).miss_probability > 0.98
+    near_the_end = plan(roomy, costs, risk, Position(990_000, 990_000, 990_000, 40_000))
+    assert near_the_end.interval == pytest.approx(447, rel=0.1)
+
+
 @settings(max_examples=40)
 @given(st.floats(2, 60), st.floats(2e4, 1e6), st.floats(0.05, 5), st.integers(8, 200))
 def test_a_loose_deadline_gives_the_interval_of_young_and_daly(cost, mean_up, step, intervals):
@@ -208,6 +219,15 @@ def test_a_device_starts_from_the_fleet_and_moves_to_its_own_rate():
     assert (set(new.downtimes), new.restart_seconds) == ({128}, pytest.approx(20))
     assert new.spool_loss < 0.01
     assert 300 < 1 / known.fault_rate < 700
+
+
+def test_a_learned_risk_is_rounded_with_little_harm_to_the_forecast():
+    learned = learn(History(), lived(200, 400))
+    for step in (3, 4.1, 5, 5.8, 7):
+        costs, spec = replace(LINKED, step_seconds=step), job(60, 60 * step + 300)
+        rough = first_plan(spec, costs, learned)
+        fine = plan(spec, costs, learned, Position(0, 0, 0, spec.deadline), precise=True)
+        assert rough.miss_probability == pytest.approx(fine.miss_probability, abs=0.05)
 
 
 def test_a_good_past_is_forgotten():

@@ -14,6 +14,7 @@ class Risk:
     downtimes: tuple[float, ...] = (0.0,)  # equally likely seconds from a fault to being back
     restart_seconds: float = 0.0  # from being back to training again
     spool_loss: float = 1.0  # the share of faults that take the local checkpoints with them
+    learned: bool = False
 
     @classmethod
     def known(
@@ -58,4 +59,3 @@ class Position:
     saved_step: int
     uploaded_step: int
     seconds_left: float
-    up_seconds: float | None = None  # since the device's last fault; no rule uses it

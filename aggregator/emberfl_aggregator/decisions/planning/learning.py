@@ -114,6 +114,7 @@ def learn(own: History, fleet: History) -> Risk:
         restart_seconds=(own.restart_seconds + fleet_restart) / (own.restarts + 1),
         spool_loss=(own.spools_lost + FLEET_RESTARTS * fleet_loss)
         / (own.spools_seen + FLEET_RESTARTS),
+        learned=True,
     )
 
 

@@ -63,16 +63,20 @@ def model(
     precise: bool,
 ) -> Model:
     """Rounded, so that similar devices share a table."""
-    save_price, upload_price = (0.0, 0.0) if interval else prices(spec, costs, risk, step)
     cell = _cell(max(slack, spec.deadline_seconds / step - spec.steps))
     while cell > 1 and 0 <= slack < cell * CELLS / 8:
         cell = max(cell / 4, 1.0)
-    upload_time = costs.seconds_to_send(costs.checkpoint_bytes) / step
+    rough = risk.learned and not precise  # A learned risk is too uncertain to repay finer tables.
     fine = 10**6 if precise else 1
+    step_hazard = hazard(costs, risk, step)
+    if rough:
+        step = _rounded(step, 3)  # Once, or each value below would split the fleet somewhere else.
+    save_price, upload_price = (0.0, 0.0) if interval else prices(spec, costs, risk, step)
+    upload_time = costs.seconds_to_send(costs.checkpoint_bytes) / step
     return Model(
         steps=spec.steps,
         cell=cell,
-        hazard=_rounded(hazard(costs, risk, step), 6 * fine),
+        hazard=_rounded(step_hazard, 3 if rough else 6 * fine),
         outages=_outages(
             risk.downtimes,
             _rounded(risk.restart_seconds, 3 * fine),

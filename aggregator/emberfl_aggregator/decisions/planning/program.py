@@ -8,6 +8,7 @@ A device whose slack has run out goes on at the least energy, since late work ma
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -83,9 +84,12 @@ def _backwards(
 
     best = np.zeros((stages + 1, 2, len(gaps), CELLS + 1))
     choice = np.zeros((stages + 1, len(gaps), CELLS + 1), np.uint8)
-    gains = np.zeros((2, len(gaps), 2 * CELLS - 1))
-    shifted = sliding_window_view(gains, CELLS, axis=-1)[:, :, ::-1]
-    ahead = np.zeros((2, len(gaps), len(spans), CELLS + 1))
+    outcomes = _leading_to(kernels, price)
+    # The last stage may need saves within it too, and then it is a move like any other.
+    best[0, _COST, :, -1], best[0, _ON_TIME, :, :-1] = model.miss_price, 1
+    within = np.flatnonzero(intervals < stage)
+    options[1][:, :, within] = outcomes(best[0])[:, :, within]
+    origins = np.minimum(np.arange(stages + 1)[:, None] + spans, stages + 1)
     each_move, each_gap = np.arange(len(spans)), np.arange(len(gaps))[:, None]
     cells, bias = np.arange(CELLS + 1), 1 + _TIE_BREAK * np.arange(len(spans) + 1)[:, None]
     # It doubles the time, so it is left out where a grid or a learned law brings a larger error.
@@ -100,17 +104,27 @@ def _backwards(
             _reconsider(here, here[:, each_gap, chosen, cells], setbacks, faults)
             chosen = (here[_COST] * bias).argmin(axis=1)
         choice[left], best[left] = chosen, here[:, each_gap, chosen, cells]
-
         # Tell the states from which each move leads here.
-        late = best[left, :, :, -1:]
-        gains[..., CELLS - 1 :] = best[left, :, :, :-1] - late
-        ahead[..., :-1] = kernels @ np.ascontiguousarray(shifted)
-        outcome = ahead + late[..., None]
-        outcome[_COST] += price[..., None]
-        options[np.minimum(left + spans, stages + 1), :, :, each_move] = outcome.transpose(
-            2, 0, 1, 3
-        )
+        options[origins[left], :, :, each_move] = outcomes(best[left]).transpose(2, 0, 1, 3)
     return best[:, _COST], best[:, _ON_TIME], choice
+
+
+def _leading_to(kernels: Floats, price: Floats) -> Callable[[Floats], Floats]:
+    """From a stage's outcomes by (measure, gap, cell), those of each move that ends there."""
+    gains = np.zeros((2, len(price), 2 * CELLS - 1))
+    shifted = sliding_window_view(gains, CELLS, axis=-1)
+    # One product sums what slack gains over being late, being late, and the move's price.
+    weights = np.dstack([kernels[..., ::-1], np.ones_like(price), price])
+    terms = np.zeros((2, len(price), CELLS + 2, CELLS + 1))
+    terms[_COST, :, -1] = 1
+
+    def outcomes(there: Floats) -> Floats:
+        late = there[..., -1:]
+        gains[..., CELLS - 1 :] = there[..., :-1] - late
+        terms[:, :, :CELLS, :CELLS], terms[:, :, CELLS] = shifted, late
+        return weights @ terms
+
+    return outcomes
 
 
 def _finishing(model: Model, finishes: delays.Passing, spans: NDArray[np.int_]) -> Floats:
