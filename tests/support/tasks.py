@@ -53,7 +53,7 @@ class Tiny(Task):
 
     def loss(self, model, batch):
         if model.training:
-            time.sleep(self.params.get("step_seconds", 0))
+            time.sleep(self.params.get("step_seconds", 0) * int(os.getenv("TASK_SLOWDOWN", "1")))
         features, labels = batch
         return F.cross_entropy(model(features), labels)
 
