@@ -8,3 +8,6 @@ from emberfl_shared.fields import Message
 class LoginLink(Message):
     path: str  # to put after the aggregator's address, as the browser reaches it
     expires_at: datetime
+
+    def url(self, address: str) -> str:
+        return address.rstrip("/") + self.path

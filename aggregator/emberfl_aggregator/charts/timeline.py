@@ -19,7 +19,7 @@ _DEADLINE_WITHIN = 1.6
 _SPANS: dict[SpanKind, tuple[str, str, int]] = {  # name, colour, thickness
     "train": ("Training", "chart-1", 14),
     "redo": ("Redone work", "chart-2", 14),
-    "down": ("No power", "chart-down", 4),
+    "down": ("Off or silent", "chart-down", 4),
     "restart": ("Restart", "chart-4", 8),
     "download": ("Download", "chart-7", 8),
     "upload": ("Upload", "chart-3", 8),
@@ -47,7 +47,7 @@ class _Clock:
         return _MARGIN + (1 - 2 * _MARGIN) * min(max(at / self.seconds, 0), 1)
 
 
-def timeline_chart(timeline: Timeline) -> str:
+def timeline_chart(timeline: Timeline, *, with_keys: bool = True) -> str:
     lanes = timeline.lanes
     shows_deadline = timeline.deadline <= _DEADLINE_WITHIN * timeline.seconds
     clock = _Clock(max(timeline.seconds, timeline.deadline * shows_deadline) or 1)
@@ -60,7 +60,7 @@ def timeline_chart(timeline: Timeline) -> str:
         bottom += svg.LINE_HEIGHT
         more = f"and {timeline.more_devices:,} more, not shown"
         parts.append(svg.text(more, svg.across(_MARGIN), bottom - 4))
-    legend, bottom = svg.legend(_keys(lanes), bottom + 10)
+    legend, bottom = svg.legend(timeline_keys(lanes) if with_keys else [], bottom + 10)
     delivered = sum(lane.outcome == "delivered" for lane in lanes)
     description = f"Round {timeline.round}: {delivered} of the {len(lanes)} devices shown delivered"
     return svg.document(description, bottom + 4, parts + legend)
@@ -159,7 +159,8 @@ def _glyph(kind: MarkKind) -> str:
     )
 
 
-def _keys(lanes: list[Lane]) -> list[tuple[str, str]]:
+def timeline_keys(lanes: list[Lane]) -> list[tuple[str, str]]:
+    """What these lanes use, as `svg.legend` takes it."""
     used = {span.kind for lane in lanes for span in lane.spans}
     marked = {mark.kind for lane in lanes for mark in lane.marks}
     keys = [

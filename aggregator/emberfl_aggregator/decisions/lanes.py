@@ -6,6 +6,7 @@ from typing import Literal
 from emberfl_shared.timeline import Mark, MarkKind, Span, SpanKind
 
 # `silent` turns out to be a `cut` if the device restarts, and is `heard` again if it does not.
+# From `held` until `released`, the job is paused.
 Moment = Literal[
     "start",
     "checkpoint",
@@ -17,6 +18,8 @@ Moment = Literal[
     "resume",
     "doubted",
     "trained",
+    "held",
+    "released",
 ]
 Heard = tuple[Moment, float, int]  # what, when, and at which step
 
@@ -45,9 +48,11 @@ def draw(
     spans: list[Span] = []
     marks: list[Mark] = []
     doing: SpanKind = "download"
-    since, redone_until, furthest = start, start, 0
+    since, redone_until, furthest, held = start, start, 0, False
 
     def go_on_until(time: float) -> None:
+        if held and doing != "down":
+            return
         split = min(max(redone_until, since), time) if doing == "train" else since
         spans.append(Span(kind="redo", start=since, end=split))
         spans.append(Span(kind=doing, start=split, end=time))
@@ -56,9 +61,10 @@ def draw(
         at = min(max(start + offset, since), end)
         if moment in _MARKS:
             marks.append(Mark(kind=_MARKS[moment], at=at, note=f"step {step}"))
-        if moment in _BEGINS:
+        if moment in (*_BEGINS, "held", "released"):
             go_on_until(at)
-            doing, since = _BEGINS[moment], at
+            doing, since = _BEGINS.get(moment, doing), at
+            held = moment == "held" or (held and moment != "released")
         if moment == "resume":
             redone_until = at + max(furthest - step, 0) * (step_seconds or 0)
         furthest = max(furthest, step)

@@ -16,7 +16,16 @@ from emberfl_aggregator.store.tables import (
     RoundRow,
 )
 from emberfl_shared.spreadsheets import to_csv
-from emberfl_shared.views import ENDED, JobSummary, JobView, Page, RoundFigures, RoundView, Spending
+from emberfl_shared.views import (
+    ENDED,
+    JobState,
+    JobSummary,
+    JobView,
+    Page,
+    RoundFigures,
+    RoundView,
+    Spending,
+)
 
 ALL = paging.Window(0, 10**9)
 
@@ -55,10 +64,41 @@ def show_job(aggregator: Aggregator, name: str, after: int = 0, limit: int = 100
         )
 
 
-def history(aggregator: Aggregator, name: str, window: paging.Window = ALL) -> Page[RoundFigures]:
+def foremost(aggregator: Aggregator, most: int) -> Page[str]:
+    """The names of the newest jobs that have not ended, or else of the newest of all."""
+    window = paging.Window(0, most)
+    query = select(JobRow.name).order_by(col(JobRow.submitted_at).desc(), JobRow.name)
     with aggregator.database.read() as session:
-        total = paging.count(session, queries.trained_rounds(queries.job_named(session, name).name))
-        return window.page(round_views.history(session, name, window), total)
+        unended = session.exec(window.of(query.where(col(JobRow.state).not_in(ENDED)))).all()
+        names = unended or session.exec(query.limit(1)).all()
+        return window.page(names, paging.count(session, query))
+
+
+def position(aggregator: Aggregator, name: str) -> tuple[JobState, int]:
+    """Its state, and the number of its latest round."""
+    with aggregator.database.read() as session:
+        return queries.job_named(session, name).state, queries.latest_round(session, name).number
+
+
+def history(
+    aggregator: Aggregator, name: str, window: paging.Window = ALL, *, newest_first: bool = False
+) -> Page[RoundFigures]:
+    number = col(RoundRow.number)
+    query = queries.trained_rounds(name).order_by(number.desc() if newest_first else number)
+    with aggregator.database.read() as session:
+        queries.job_named(session, name)
+        listed = round_views.history(session, window.of(query))
+        return window.page(listed, paging.count(session, query))
+
+
+def thinned_history(aggregator: Aggregator, name: str, about: int) -> list[RoundFigures]:
+    """Evenly spaced rounds from the first model on, and the latest few."""
+    number = col(RoundRow.number)
+    closed = select(RoundRow).where(RoundRow.job == name, RoundRow.state == "closed")
+    with aggregator.database.read() as session:
+        latest = queries.latest_round(session, queries.job_named(session, name).name).number
+        kept = (number % (latest // about + 1) == 0) | (number >= latest - 2)
+        return round_views.history(session, closed.where(kept).order_by(number))
 
 
 def history_csv(aggregator: Aggregator, name: str) -> bytes:

@@ -2,8 +2,8 @@
 
 from sqlmodel import Session
 
-from emberfl_aggregator.decisions import first_model, rounds, schedule
-from emberfl_aggregator.service import queries, round_driver, weights
+from emberfl_aggregator.decisions import first_model, lanes, rounds, schedule
+from emberfl_aggregator.service import assignments, queries, round_driver, weights
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.store.tables import JobRow, RoundRow
@@ -50,7 +50,7 @@ def pause(aggregator: Aggregator, actor: str, name: str) -> None:
             job.state = "paused"
             change.tell("job_paused", f"job {name} was paused", actor=actor, job=name)
             queries.latest_round(change.session, name).watched_at = change.now
-            _wake_cohort(change, name)
+            _tell_cohort(change, name, "held")
 
 
 def resume(aggregator: Aggregator, actor: str, name: str) -> None:
@@ -61,7 +61,7 @@ def resume(aggregator: Aggregator, actor: str, name: str) -> None:
             change.tell("job_resumed", f"job {name} was resumed", actor=actor, job=name)
             row = queries.latest_round(change.session, name)
             round_driver.drive(change, row, rounds.Tick(), forgive=True)
-            _wake_cohort(change, name)
+            _tell_cohort(change, name, "released")
 
 
 def cancel(aggregator: Aggregator, actor: str, name: str) -> None:
@@ -152,8 +152,10 @@ def _unended(change: Change, name: str) -> JobRow:
     return job
 
 
-def _wake_cohort(change: Change, name: str) -> None:
-    change.wake.update(a.device for a in queries.undecided_in(change.session, name))
+def _tell_cohort(change: Change, name: str, moment: lanes.Moment) -> None:
+    for assignment in queries.undecided_in(change.session, name):
+        assignments.mark(assignment, moment, change.now, assignment.step)
+        change.wake.add(assignment.device)
 
 
 def _already_submitted(session: Session, spec: JobSpec) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import select as select_columns
 from sqlmodel import Session, case, col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions import lanes
 from emberfl_aggregator.decisions.rounds import UNDECIDED
@@ -27,9 +28,8 @@ def figures(row: Any, now: float) -> dict[str, Any]:
     }
 
 
-def history(session: Session, job: str, window: paging.Window) -> list[RoundFigures]:
-    query = window.of(queries.trained_rounds(job).order_by(col(RoundRow.number)))
-    return [RoundFigures(**figures(row, 0)) for row in session.connection().execute(query)]
+def history(session: Session, closed: SelectOfScalar[RoundRow]) -> list[RoundFigures]:
+    return [RoundFigures(**figures(row, 0)) for row in session.connection().execute(closed)]
 
 
 def round_views(session: Session, rows: Sequence[RoundRow], now: float) -> list[RoundView]:

@@ -1,10 +1,14 @@
 """`emberfl demo`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from emberfl_cli.commands.common import json_option, needs_extra, print_json
+
+if TYPE_CHECKING:
+    from emberfl_cli.demo.run import Outcome
 
 
 @click.command()
@@ -17,9 +21,16 @@ from emberfl_cli.commands.common import json_option, needs_extra, print_json
 @click.option("--rounds", type=click.IntRange(1, 1000), default=8)
 @click.option("--power-cuts", type=click.IntRange(0, 10_000), default=6)
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0)
+@click.option("--stay", is_flag=True, help="Keep the fleet and its dashboard up until Ctrl-C.")
 @json_option
 def demo(
-    mnist: Path | None, devices: int, rounds: int, power_cuts: int, seed: int, as_json: bool
+    mnist: Path | None,
+    devices: int,
+    rounds: int,
+    power_cuts: int,
+    seed: int,
+    stay: bool,
+    as_json: bool,
 ) -> None:
     """Train on real local processes while cutting their power.
 
@@ -29,10 +40,14 @@ def demo(
     with needs_extra("demo"):
         from emberfl_cli.demo.run import run_demo
 
-        outcome = run_demo(mnist, devices, rounds, power_cuts, seed)
-    if as_json:
-        return print_json(outcome)
-    return click.echo(
+        with run_demo(mnist, devices, rounds, power_cuts, seed) as (outcome, stay_up):
+            (print_json if as_json else _print_outcome)(outcome)
+            if stay:
+                stay_up()
+
+
+def _print_outcome(outcome: "Outcome") -> None:
+    click.echo(
         f"Test accuracy {outcome.accuracy:.1%} after {outcome.power_cuts} power cuts and "
         f"{outcome.resumes} resumes, in {outcome.seconds:.0f} s\n"
         f"Model SHA-256 {outcome.model_sha256}"

@@ -1,16 +1,21 @@
 """The demo from start to finish."""
 
 import importlib.util
+import shlex
 import signal
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from emberfl_cli import render
 from emberfl_cli.client import Client
+from emberfl_cli.commands.dashboard import OWN_CA_WARNING
 from emberfl_cli.demo import data
 from emberfl_cli.demo.power import PowerCuts
 from emberfl_cli.local import LocalAgent, LocalAggregator
@@ -32,7 +37,11 @@ class Outcome(Message):
     seconds: float
 
 
-def run_demo(mnist: Path | None, devices: int, rounds: int, cuts: int, seed: int) -> Outcome:
+@contextmanager
+def run_demo(
+    mnist: Path | None, devices: int, rounds: int, cuts: int, seed: int
+) -> Iterator[tuple[Outcome, Callable[[], None]]]:
+    """The outcome, and a function that keeps the fleet up until Ctrl-C."""
     began = time.monotonic()
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError(name="torch")
@@ -60,13 +69,26 @@ def run_demo(mnist: Path | None, devices: int, rounds: int, cuts: int, seed: int
         client.submit(spec)
         view = _follow(client, spec, agents, power)
         client.export(spec.name, folder / "model.safetensors")
-        return Outcome(
+        outcome = Outcome(
             accuracy=view.metrics["accuracy"],
             model_sha256=sha256_of(read_chunks(folder / "model.safetensors")),
             power_cuts=power.cuts,
             resumes=power.resumes,
             seconds=time.monotonic() - began,
         )
+        yield outcome, partial(_stay_up, client, folder / "aggregator")
+
+
+def _stay_up(client: Client, state: Path) -> None:
+    with suppress(KeyboardInterrupt):
+        render.say(f"The fleet stays up until Ctrl-C. Dashboard: {_login_link(client)}", "bold")
+        profile = shlex.quote(str(state))
+        render.say(f"Other commands reach it after: export EMBERFL_PROFILE={profile}")
+        threading.Event().wait()
+
+
+def _login_link(client: Client) -> str:
+    return client.create_login_link().url(client.profile.url)
 
 
 def _start_fleet(stack: ExitStack, folder: Path, agents: list[LocalAgent], task: str) -> Client:
@@ -74,7 +96,9 @@ def _start_fleet(stack: ExitStack, folder: Path, agents: list[LocalAgent], task:
     stack.callback(aggregator.cut)
     aggregator.start()
     client = stack.enter_context(aggregator.client())
-    render.say(f"The aggregator is at {client.profile.url}; {len(agents)} devices are joining")
+    render.say(f"Dashboard: {_login_link(client)}", "bold")
+    render.say(OWN_CA_WARNING)
+    render.say(f"{len(agents)} devices are joining")
     token = client.create_token(TokenRequest(uses=len(agents))).token
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda agent: agent.join(token, task, agent.home / "data"), agents))

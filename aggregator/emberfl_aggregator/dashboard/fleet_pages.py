@@ -1,0 +1,67 @@
+"""The fleet, one device, and what an operator does to them."""
+
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from emberfl_aggregator.api.callers import Service
+from emberfl_aggregator.api.parameters import Offset
+from emberfl_aggregator.dashboard.access import Form, Operator, viewer
+from emberfl_aggregator.dashboard.rendering import render
+from emberfl_aggregator.service import credentials, events, fleet, fleet_views
+from emberfl_aggregator.service.paging import Window
+from emberfl_shared.fields import Name
+from emberfl_shared.settings_file import validate
+from emberfl_shared.views import DeviceAction, DeviceFilter, LabelChange, TokenRequest
+
+PAGE, RECENT_EVENTS = 50, 8
+
+router = APIRouter(dependencies=[Depends(viewer)])
+
+
+@router.get("/fleet")
+def fleet_page(request: Request, aggregator: Service, offset: Offset = 0) -> Response:
+    given = request.query_params
+    wanted = validate(
+        DeviceFilter, {k: given[k] for k in DeviceFilter.model_fields if given.get(k)}
+    )
+    window = Window(offset, PAGE)
+    return render(
+        request,
+        "fleet.html",
+        fleet=fleet_views.summarise(aggregator),
+        wanted=wanted,
+        window=window,
+        page=fleet_views.list_devices(aggregator, wanted, window),
+    )
+
+
+@router.post("/join-token")
+def create_join_token(
+    request: Request, aggregator: Service, actor: Operator, form: Form
+) -> Response:
+    wanted = validate(TokenRequest, {"uses": form.get("uses", 1), "labels": form.getlist("label")})
+    token = credentials.create_token(aggregator, actor, wanted)
+    return render(request, "join_token.html", token=token)
+
+
+@router.get("/devices/{name}")
+def device_page(request: Request, aggregator: Service, name: Name) -> Response:
+    return render(
+        request,
+        "device.html",
+        device=fleet_views.show_device(aggregator, name),
+        events=events.list_events(aggregator, events.Topic(device=name), RECENT_EVENTS)[::-1],
+    )
+
+
+@router.post("/devices/{name}/labels", status_code=204)
+def label_device(aggregator: Service, actor: Operator, name: Name, form: Form) -> None:
+    # The page quotes the old ones, since it shows some characters as other than they are.
+    wanted = {"add": form.getlist("add"), "remove": list(map(unquote, form.getlist("remove")))}
+    fleet.relabel(aggregator, actor, name, validate(LabelChange, wanted))
+
+
+@router.post("/devices/{name}/{action}", status_code=204)
+def steer_device(aggregator: Service, actor: Operator, name: Name, action: DeviceAction) -> None:
+    fleet.steer(aggregator, actor, name, action)

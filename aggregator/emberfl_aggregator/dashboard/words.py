@@ -1,0 +1,54 @@
+"""Figures as the pages write them. These are the templates' filters."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+
+import humanize
+
+from emberfl_shared.durations import spoken
+
+JUST_NOW = 5.0
+
+
+def count(number: int) -> str:
+    return f"{number:,}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def energy(joules: float) -> str:
+    return humanize.metric(joules / 3600, "Wh") if joules >= 3600 else humanize.metric(joules, "J")
+
+
+def score(value: float, name: str = "") -> str:
+    return f"{value:.1%}" if name == "accuracy" and 0 <= value <= 1 else f"{value:.4g}"
+
+
+def ranked(metrics: Mapping[str, object]) -> list[str]:
+    """Their names, with the one that best says how good a model is first."""
+    return sorted(metrics, key=lambda name: (name != "accuracy", name == "loss", name))
+
+
+def ago(moment: datetime, now: float) -> str:
+    seconds = now - moment.timestamp()
+    return "just now" if seconds < JUST_NOW else f"{humanize.naturaldelta(seconds)} ago"
+
+
+def sentence(text: str) -> str:
+    """For a message that starts with our own words: a name would lose its case."""
+    return text[:1].upper() + text[1:]
+
+
+FILTERS: dict[str, Callable[..., object]] = {
+    "ago": ago,
+    "count": count,
+    "counted": counted,
+    "energy": energy,
+    "ranked": ranked,
+    "score": score,
+    "sentence": sentence,
+    "size": humanize.naturalsize,
+    "spoken": spoken,
+}
