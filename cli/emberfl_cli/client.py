@@ -15,6 +15,7 @@ from emberfl_cli.connection import Connection, RefusedError, UnreachableError, r
 from emberfl_shared.durable import read_chunks, sha256_of, write_durably
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobChange, JobSpec
+from emberfl_shared.login_views import LoginLink
 from emberfl_shared.plan_views import PlanRequest, PlanView
 from emberfl_shared.settings_file import validate
 from emberfl_shared.views import (
@@ -80,6 +81,9 @@ class Client(Connection):
     def revoke_token(self, name: str) -> None:
         with self._request("DELETE", route("tokens", name)):
             pass
+
+    def create_login_link(self) -> LoginLink:
+        return self._call(LoginLink, "POST", "/login-links")
 
     def plan(self, request: PlanRequest) -> PlanView:
         return self._call(PlanView, "POST", "/plan", request)
@@ -172,8 +176,9 @@ class Client(Connection):
         before: int | None = None,
     ) -> list[EventView]:
         """Oldest first: those that follow the id `after`, or else the latest below `before`."""
-        query = wanted.model_dump(exclude_defaults=True) | {"after": after, "before": before}
-        return self._call(list[EventView], "GET", "/events", limit=limit, **query)
+        query = wanted.model_dump(exclude_defaults=True)
+        query.update(limit=limit, after=after, before=before)
+        return self._call(list[EventView], "GET", "/events", **query)
 
     def follow_events(
         self, wanted: EventFilter = EVERY_EVENT, after: int | None = None

@@ -2,20 +2,40 @@
 
 import click
 
+from emberfl_cli.commands.completion import completion
+from emberfl_cli.commands.dashboard import dashboard
 from emberfl_cli.commands.demo import demo
-from emberfl_cli.commands.fleet import device, fleet, token
+from emberfl_cli.commands.device import device
+from emberfl_cli.commands.events import events
+from emberfl_cli.commands.fleet import fleet
 from emberfl_cli.commands.job import job
 from emberfl_cli.commands.plan import plan
+from emberfl_cli.commands.round import round_
 from emberfl_cli.commands.serve import serve
 from emberfl_cli.commands.simulate import simulate
 from emberfl_cli.commands.split import split
+from emberfl_cli.commands.token import token
 from emberfl_shared.commands import SETTINGS, Program
 
 
 @click.group(
     cls=Program,
     context_settings=SETTINGS,
-    commands=[demo, device, fleet, job, plan, serve, simulate, split, token],
+    commands=[
+        completion,
+        dashboard,
+        demo,
+        device,
+        events,
+        fleet,
+        job,
+        plan,
+        round_,
+        serve,
+        simulate,
+        split,
+        token,
+    ],
 )
 @click.version_option(package_name="emberfl")
 def main() -> None:

@@ -20,7 +20,8 @@ def _read(value: object) -> object:
     return seconds
 
 
-Duration = Annotated[float, Field(ge=0, le=1e10, allow_inf_nan=False), BeforeValidator(_read)]
+_Seconds = Annotated[float, Field(ge=0, le=1e10, allow_inf_nan=False)]
+Duration = Annotated[_Seconds, BeforeValidator(_read, json_schema_input_type=_Seconds | str)]
 
 
 def spoken(seconds: float) -> str:

@@ -1,22 +1,46 @@
 import re
 
+from fastapi.routing import iter_route_contexts
+
 from tests.support.scripted import OPERATOR, ScriptedDevice, ok, weights
 
-OPEN = {"/v1/health", "/v1/enrolment", "/v1/enrolment/ca"}
+OPEN = {"/v1/health", "/v1/ready", "/v1/enrolment", "/v1/enrolment/ca"}
+
+
+def guarded_calls(server):
+    """From the application itself, so that a route left out of the description is walked too."""
+    calls = [
+        (method, re.sub(r"{\w+}", "0" * 63, route.path_format).removeprefix("/v1"))
+        for route in iter_route_contexts(server.http.app.routes)
+        if (route.path_format or "").startswith("/v1/") and route.path_format not in OPEN
+        for method in route.methods
+    ]
+    assert len(calls) > 35
+    return calls
 
 
 def test_every_other_route_wants_the_right_kind_of_credential(server):
     [a] = server.join("a")
     as_device = {"authorization": f"Bearer {a.credential}"}
     as_joiner = {"authorization": f"Bearer {server.token().secret}"}
-    paths = server.http.app.openapi()["paths"]
-    assert len(paths) > 15
-    for path in paths.keys() - OPEN:
-        wrong_kind = OPERATOR if path.startswith("/v1/device/") else as_device
-        for method in paths[path]:
-            for headers in ({}, as_joiner, wrong_kind):
-                url = re.sub(r"{\w+}", "0" * 63, path).removeprefix("/v1")
-                assert server.http.request(method, url, headers=headers).status_code == 401, path
+    for method, url in guarded_calls(server):
+        wrong_kind = OPERATOR if url.startswith("/device/") else as_device
+        for headers in ({}, as_joiner, wrong_kind):
+            assert server.http.request(method, url, headers=headers).status_code == 401, url
+
+
+def test_a_read_only_token_reads_everything_and_steers_nothing(server):
+    made = ok(server.call("POST", "/tokens", json={"kind": "reader", "name": "grafana"}))
+    as_reader = {"authorization": f"Bearer {made.json()['token']}"}
+    server.aggregator.stopping = True  # so that the event stream ends
+    for method, url in guarded_calls(server):
+        status = server.http.request(method, url, headers=as_reader).status_code
+        if url.startswith("/device/"):
+            assert status == 401, url
+        elif method == "GET" or url in ("/plan", "/login-links"):  # A link carries no more rights.
+            assert status in (200, 201, 404, 422), url
+        else:
+            assert status == 403, url
 
 
 def test_a_device_reaches_only_its_own_assignment(server):

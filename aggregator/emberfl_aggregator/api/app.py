@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,10 +12,15 @@ from emberfl_aggregator.api import (
     download_routes,
     event_routes,
     fleet_routes,
+    health_routes,
     job_routes,
+    login_routes,
+    metrics_routes,
     problems,
     upload_routes,
 )
+from emberfl_aggregator.api.storable import storable_text
+from emberfl_aggregator.dashboard import app as dashboard
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_shared.layout import MAX_MODEL_BYTES
 
@@ -40,7 +45,8 @@ class BodyLimits:
 def _body_limit(path: str) -> int:
     if path.startswith("/v1/weights/"):
         return MAX_MODEL_BYTES  # Read only after the operator's token has been checked.
-    return MAX_ENROLMENT_BYTES if path == "/v1/enrolment" else MAX_BODY_BYTES
+    is_open = path == "/v1/enrolment" or not path.startswith("/v1/")  # to callers with no token
+    return MAX_ENROLMENT_BYTES if is_open else MAX_BODY_BYTES
 
 
 def create_app(aggregator: Aggregator) -> FastAPI:
@@ -53,13 +59,13 @@ def create_app(aggregator: Aggregator) -> FastAPI:
         fleet_routes,
         job_routes,
         event_routes,
+        health_routes,
+        login_routes,
+        metrics_routes,
     ):
-        app.include_router(routes.router, prefix="/v1")
-
-    @app.get("/v1/health", status_code=204)
-    async def health() -> None:
-        """Answers while the process is serving."""
-
+        app.include_router(routes.router, prefix="/v1", dependencies=[Depends(storable_text)])
+    dashboard.install(app)
     problems.install(app)
     app.add_middleware(BodyLimits)
+    metrics_routes.install(app, aggregator)
     return app

@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from sqlalchemy.exc import OperationalError
 
 from emberfl_aggregator.api.callers import Reader, Service, reader
 from emberfl_aggregator.api.parameters import Limit
@@ -58,7 +59,7 @@ async def stream_events(
     if seen is None:
         seen = await run_in_threadpool(events.latest_id, aggregator)
     yield ServerSentEvent(comment="listening")
-    with suppress(UnauthenticatedError):
+    with suppress(UnauthenticatedError, OperationalError):  # A reconnecting client is told why.
         while not aggregator.stopping:
             await run_in_threadpool(credentials.identify_caller, aggregator, caller.token_sha256)
             news = await run_in_threadpool(events.list_events, aggregator, topic, BATCH, seen)

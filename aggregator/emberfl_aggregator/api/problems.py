@@ -41,6 +41,12 @@ def install(app: FastAPI) -> None:
     kinds = (EmberError, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*kinds, OSError, OperationalError):
         app.add_exception_handler(kind, _respond)
+    app.add_exception_handler(Exception, _apologise)
+
+
+async def _apologise(_request: Request, _error: Exception) -> Response:
+    """Starlette then raises the error again, and uvicorn logs its traceback."""
+    return problem(500, "the aggregator met a fault of its own; its log has the cause")
 
 
 async def _respond(_request: Request, error: Exception) -> Response:
@@ -58,7 +64,9 @@ async def _respond(_request: Request, error: Exception) -> Response:
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             status, cause = 507, "the aggregator's disk is full"
         case OperationalError():
-            status, cause = 503, f"the aggregator's database failed: {error.orig}"
+            # A driver's message names hosts and users, and this caller may have no token.
+            log.error("the database failed: %s", error.orig)
+            return problem(503, "the aggregator's database failed; its log has the cause")
         case _:
             status, cause = 503, f"the aggregator's store failed: {getattr(error, 'strerror', '')}"
     log.error("%s", cause)

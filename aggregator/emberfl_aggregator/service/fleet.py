@@ -6,6 +6,7 @@ from sqlmodel import col, delete, select
 
 from emberfl_aggregator.service import deliveries, queries, round_driver, standings
 from emberfl_aggregator.service.context import Aggregator, Change
+from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.store.tables import AssignmentRow, LabelRow
 from emberfl_shared.errors import EmberError
 from emberfl_shared.views import DeviceAction, LabelChange
@@ -22,6 +23,8 @@ _DONE = {
 def steer(aggregator: Aggregator, actor: str, name: str, action: DeviceAction) -> None:
     with aggregator.change() as change:
         device = queries.device_named(change.session, name)
+        if device.revoked and action != "revoke":
+            raise ConflictError(f"{name} was revoked, and must join again with a new token")
         change.tell(
             f"device_{_DONE[action]}", f"{name} was {_DONE[action]}", actor=actor, device=name
         )

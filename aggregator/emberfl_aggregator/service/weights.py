@@ -21,8 +21,10 @@ def receive(aggregator: Aggregator, sha256: str, content: bytes) -> None:
     if hashlib.sha256(content).hexdigest() != sha256:
         raise EmberError("the weights do not match their SHA-256")
     try:
-        if not from_safetensors(content):
+        if not (tensors := from_safetensors(content)):
             raise EmberError("initial_weights holds no tensors")
+        if any("\0" in name for name in tensors):
+            raise EmberError("initial_weights has a NUL character in a tensor's name")
     except BadBlobError as error:
         raise EmberError(f"initial_weights must be a safetensors file: {error}") from None
     aggregator.blobs.put(f"{INBOX}/{sha256}", content)

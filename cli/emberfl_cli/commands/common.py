@@ -1,17 +1,25 @@
 """Options and helpers that several subcommands share."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
+from emberfl_cli.exits import Exit
 from emberfl_shared.errors import EmberError
 
 if TYPE_CHECKING:
     from emberfl_cli.client import Client
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+stream_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON value; a stream is one object a line."
+)
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+T = TypeVar("T")
 
 
 def connect() -> "Client":
@@ -20,10 +28,38 @@ def connect() -> "Client":
     return click.get_current_context().with_resource(Client.from_profile())
 
 
-def print_json(value: object) -> None:
+def print_json(value: object, indent: int | None = 2) -> None:
     from pydantic_core import to_json
 
-    click.echo(to_json(value, indent=2, ensure_ascii=True))
+    click.echo(to_json(value, indent=indent, ensure_ascii=True))
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Only a person at a terminal is asked. A script means what it says."""
+    if not yes and sys.stdin.isatty() and sys.stderr.isatty():
+        click.confirm(question, abort=True, err=True)
+
+
+@contextmanager
+def until_interrupted() -> Iterator[None]:
+    """Ctrl-C is the usual way to stop watching, so it draws no complaint."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(Exit.INTERRUPTED)
+
+
+def telling_outages(stream: Iterable[T | EmberError]) -> Iterator[T]:
+    """The stream's items. An outage is told once, on standard error."""
+    from emberfl_cli.render import say
+
+    away = False
+    for item in stream:
+        if not isinstance(item, EmberError):
+            yield item
+        elif not away:
+            say(f"{item}; trying again", "yellow")
+        away = isinstance(item, EmberError)
 
 
 @contextmanager

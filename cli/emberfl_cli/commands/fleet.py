@@ -1,66 +1,118 @@
-"""`emberfl fleet`, `emberfl device` and `emberfl token`."""
+"""`emberfl fleet`."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from emberfl_cli.commands.common import connect, json_option, print_json
+from emberfl_cli.commands.common import (
+    connect,
+    print_json,
+    stream_option,
+    telling_outages,
+    until_interrupted,
+)
+
+if TYPE_CHECKING:
+    from emberfl_cli.client import Client, UnreachableError
+    from emberfl_shared.views import DeviceFilter, DeviceView
+
+T = TypeVar("T")
+
+# As in views.py, which would take `--help` a tenth of a second to import. A test compares them.
+STATES = ("training", "idle", "paused", "offline", "revoked")
+ORDERS = ("name", "state", "trouble", "battery", "bandwidth", "faults", "interval", "last_seen")
+WATCH_SECONDS = 1.0
 
 
 @click.command()
-@json_option
-def fleet(as_json: bool) -> None:
+@click.option("-w", "--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@click.option("--trouble", is_flag=True, help="Only the devices that need a look.")
+@click.option("--state", type=click.Choice(STATES))
+@click.option("-l", "--label", help="Only those with this label, such as site=north.")
+@click.option("--sort", type=click.Choice(ORDERS), default="name")
+@click.option("--descending", is_flag=True)
+@stream_option
+def fleet(watch: bool, as_json: bool, **choices: object) -> None:
     """List the devices: state, battery, link, faults and checkpoint interval."""
-    devices = connect().devices()
-    if as_json:
-        return print_json(devices)
-    from emberfl_cli import render
-
-    return render.fleet(devices)
-
-
-@click.group()
-def device() -> None:
-    """Act on one device."""
-
-
-@device.command()
-@click.argument("name")
-def revoke(name: str) -> None:
-    """Shut a device out for good, and free its name."""
-    connect().steer_device(name, "revoke")
-    click.echo(f"Revoked {name}.", err=True)
-
-
-@device.command()
-@click.argument("name")
-def quarantine(name: str) -> None:
-    """Keep a device out of every round until it is released."""
-    connect().steer_device(name, "quarantine")
-    click.echo(f"Quarantined {name}.", err=True)
-
-
-@device.command()
-@click.argument("name")
-def release(name: str) -> None:
-    """End a device's quarantine."""
-    connect().steer_device(name, "release")
-    click.echo(f"Released {name}.", err=True)
-
-
-@click.group()
-def token() -> None:
-    """Make tokens."""
-
-
-@token.command()
-@click.option("--uses", type=int, default=1, help="How many devices may join with it.")
-@click.option("--lifetime", default="24h", metavar="TIME", help="Until it expires.")
-@json_option
-def create(uses: int, lifetime: str, as_json: bool) -> None:
-    """Print a join token, for `emberfl-agent join`."""
     from emberfl_shared.settings_file import validate
-    from emberfl_shared.views import TokenRequest
+    from emberfl_shared.views import DeviceFilter
 
-    made = connect().create_token(validate(TokenRequest, {"uses": uses, "lifetime": lifetime}))
-    if as_json:
-        return print_json(made)
-    return click.echo(made.token)
+    wanted, client = validate(DeviceFilter, choices), connect()
+    if watch:
+        with until_interrupted():
+            _watch(client, wanted, as_json)
+    elif as_json:
+        print_json(client.devices(wanted))
+    else:
+        _list(client.devices(wanted), wanted)
+
+
+def _list(found: "list[DeviceView]", wanted: "DeviceFilter") -> None:
+    from emberfl_cli.render import console, devices
+
+    if found:
+        console.show(devices.listing(found))
+        if console.out.is_terminal:
+            states = Counter(device.state for device in found)
+            console.say(devices.tally(states, sum(bool(device.trouble) for device in found)), "dim")
+    elif wanted.state or wanted.label:
+        console.say("No device matches.")
+    elif wanted.trouble:
+        console.say("No device is in trouble.")
+    else:
+        console.say("No devices yet. Run `emberfl token create`, then `emberfl-agent join` on one.")
+
+
+def _watch(client: "Client", wanted: "DeviceFilter", as_json: bool) -> None:
+    """A terminal is redrawn. A pipe gets every device once, and then those that have changed."""
+    from emberfl_cli.render import console, devices, live
+
+    if console.out.is_terminal and not as_json:
+        pages = _polled(lambda: _screen(client, wanted, console.out.height))
+        live.screens(p if isinstance(p, list) else [console.paint(str(p), "red")] for p in pages)
+    known: dict[str, object] = {}
+    for found in telling_outages(_polled(lambda: client.devices(wanted))):
+        latest = {device.name: _essence(device) for device in found}
+        changed = [device for device in found if known.get(device.name) != latest[device.name]]
+        if as_json:
+            for device in changed:
+                print_json(device, indent=None)
+        elif changed:
+            console.show(devices.listing(changed)[1 if known else 0 :])
+        known = latest
+
+
+def _screen(client: "Client", wanted: "DeviceFilter", height: int) -> list[str]:
+    from emberfl_cli.render import devices
+
+    summary, page = client.fleet(), client.first_devices(wanted, max(height - 4, 1))
+    more = page.total - len(page.items)
+    return [
+        devices.tally(summary.states, summary.in_trouble),
+        f"The first {len(page.items)} of {page.total:,}; try --trouble or --sort" if more else "",
+        *devices.listing(page.items),
+    ]
+
+
+def _essence(device: "DeviceView") -> object:
+    """Without what changes merely because time passes."""
+    return dict(device) | {"last_seen": None, "trouble": bool(device.trouble)}
+
+
+def _polled(ask: Callable[[], T]) -> "Iterator[T | UnreachableError]":
+    """The first answer must come. After that the aggregator is waited for."""
+    from emberfl_cli.client import UnreachableError
+
+    began = time.monotonic()
+    yield ask()
+    while True:
+        # A large fleet is asked for less often, so that watching it never keeps a core busy.
+        time.sleep(min(max(WATCH_SECONDS, 4 * (time.monotonic() - began)), 10))
+        began = time.monotonic()
+        try:
+            yield ask()
+        except UnreachableError as error:
+            yield error

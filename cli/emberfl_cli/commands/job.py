@@ -1,21 +1,37 @@
 """`emberfl job`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from emberfl_cli.commands.common import connect, json_option, print_json
+from emberfl_cli.commands.common import (
+    confirm,
+    connect,
+    json_option,
+    print_json,
+    stream_option,
+    telling_outages,
+    until_interrupted,
+    yes_option,
+)
+from emberfl_cli.commands.completion import job_argument
+from emberfl_cli.exits import Exit
 from emberfl_shared.commands import EXISTING_FILE
 from emberfl_shared.errors import EmberError
 
 if TYPE_CHECKING:
     from emberfl_shared.views import JobView
 
-name_argument = click.argument("name", metavar="JOB")
+NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 round_option = click.option(
     "--round", "number", type=click.IntRange(0), help="A kept round.  [default: latest]"
 )
+
+
+class UnfinishedError(EmberError):
+    exit_code = Exit.UNFINISHED
 
 
 @click.group()
@@ -24,12 +40,32 @@ def job() -> None:
 
 
 @job.command()
+@click.argument("file", type=NEW_FILE, default="job.toml")
+@click.option("--task", default="mnist", help="One that your devices offer.")
+@click.option("--name", help="Of the job.  [default: the task's]")
+@json_option
+def init(file: Path, task: str, name: str | None, as_json: bool) -> None:
+    """Write a commented job.toml to start from. It needs no aggregator."""
+    from emberfl_cli.job_template import job_toml
+    from emberfl_cli.render import say
+    from emberfl_shared.job_spec import JobSpec
+    from emberfl_shared.settings_file import validate
+
+    text = job_toml(validate(JobSpec, {"name": name or task, "task": task}))
+    with file.open("x", encoding="utf-8") as new:
+        new.write(text)
+    if as_json:
+        return print_json({"file": click.format_filename(file)})
+    return say(f"Wrote {file}. Edit it, then run `emberfl job submit {file}`.")
+
+
+@job.command()
 @click.argument("file", type=EXISTING_FILE)
 @click.option("--wait", is_flag=True, help="Follow it to its end; fail unless it finishes.")
 @json_option
 def submit(file: Path, wait: bool, as_json: bool) -> None:
     """Start the job that FILE describes. Submitting the same job again changes nothing."""
-    from emberfl_cli import render
+    from emberfl_cli.render import live
     from emberfl_shared.job_spec import JobSpec
     from emberfl_shared.settings_file import read_settings
 
@@ -37,40 +73,66 @@ def submit(file: Path, wait: bool, as_json: bool) -> None:
     client = connect()
     view = client.submit(spec, file.parent)
     if wait:
-        render.progress(client.follow(view.name))
+        with until_interrupted():
+            live.progress(client.follow(view.name))
         view = client.job(view.name)
     _report(view, as_json)
-    if wait and view.state != "finished":
-        raise EmberError(f"job {view.name!r} did not finish: {view.reason}")
+    if wait:
+        _require_finished(view)
+
+
+@job.command()
+@job_argument
+@stream_option
+def watch(name: str, as_json: bool) -> None:
+    """Follow a job to its end; fail unless it finishes. Ctrl-C leaves the job running."""
+    from emberfl_cli.render import jobs, live
+
+    client = connect()
+    views = client.follow(name, max(client.job_status(name).rounds_done - jobs.SHOWN_ROUNDS, 0))
+    with until_interrupted():
+        if as_json:
+            _print_changes(telling_outages(views))
+        else:
+            live.progress(views)
+    view = client.job_status(name)
+    if not as_json:
+        _report(view, as_json)
+    _require_finished(view)
 
 
 @job.command("list")
 @json_option
 def list_jobs(as_json: bool) -> None:
     """List every job."""
-    jobs = connect().jobs()
+    found = connect().jobs()
     if as_json:
-        return print_json(jobs)
-    from emberfl_cli import render
+        return print_json(found)
+    from emberfl_cli.render import console, jobs
 
-    return render.jobs(jobs)
+    if not found:
+        return console.say(
+            "No jobs yet. Run `emberfl job init`, then `emberfl job submit job.toml`."
+        )
+    return console.show(jobs.listing(found))
 
 
 @job.command()
-@name_argument
+@job_argument
 @json_option
 def show(name: str, as_json: bool) -> None:
-    """Show a job's rounds, and what it is waiting for."""
-    view = connect().job(name)
+    """Show whether a job is on track, what it has spent, and its latest rounds."""
+    client = connect()
     if as_json:
-        return print_json(view)
-    from emberfl_cli import render
+        return print_json(client.job(name))
+    from emberfl_cli.render import console, jobs
 
-    return render.job(view)
+    after = max(client.job_status(name).rounds_done - jobs.SHOWN_ROUNDS, 0)
+    return console.show(jobs.detail(client.job(name, after)))
 
 
 @job.command()
-@name_argument
+@job_argument
 @json_option
 def pause(name: str, as_json: bool) -> None:
     """Have devices checkpoint and stop. The deadline stands still."""
@@ -78,7 +140,7 @@ def pause(name: str, as_json: bool) -> None:
 
 
 @job.command()
-@name_argument
+@job_argument
 @json_option
 def resume(name: str, as_json: bool) -> None:
     """Go on with a paused job."""
@@ -86,19 +148,21 @@ def resume(name: str, as_json: bool) -> None:
 
 
 @job.command()
-@name_argument
+@job_argument
+@yes_option
 @json_option
-def cancel(name: str, as_json: bool) -> None:
+def cancel(name: str, yes: bool, as_json: bool) -> None:
     """End a job now. Its latest models can still be exported."""
+    confirm(f"Cancel {name!r}? It cannot be resumed.", yes)
     _report(connect().steer_job(name, "cancel"), as_json)
 
 
 @job.command()
-@name_argument
-@click.option("--rounds", type=int)
-@click.option("--devices-per-round", type=int)
-@click.option("--quorum", type=int)
-@click.option("--deadline", metavar="TIME")
+@job_argument
+@click.option("--rounds", type=int, help="In all.")
+@click.option("--devices-per-round", metavar="N|SHARE", help="Such as 10 or 60%.")
+@click.option("--quorum", type=int, help="A lower one also applies to the open round.")
+@click.option("--deadline", metavar="TIME|auto", help="Such as 20m.")
 @json_option
 def update(name: str, as_json: bool, **changes: object) -> None:
     """Change a running job, from its next round on."""
@@ -111,17 +175,44 @@ def update(name: str, as_json: bool, **changes: object) -> None:
 
 
 @job.command()
-@name_argument
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True)
-@round_option
-def export(name: str, output: Path, number: int | None) -> None:
-    """Write the model as a safetensors file that loads with load_state_dict."""
-    connect().export(name, output, number)
-    click.echo(f"Wrote {output}.", err=True)
+@job_argument
+@click.option("--round", "number", type=click.IntRange(0), required=True, help="A kept round.")
+@yes_option
+@json_option
+def rollback(name: str, number: int, yes: bool, as_json: bool) -> None:
+    """Call the open round off, and go on from an earlier round's model."""
+    confirm(f"Roll {name!r} back to round {number}? The open round's work is lost.", yes)
+    _report(connect().roll_back(name, number), as_json)
 
 
 @job.command()
-@name_argument
+@job_argument
+@json_option
+def history(name: str, as_json: bool) -> None:
+    """Print every closed round's figures as CSV."""
+    if as_json:
+        return print_json(connect().history(name))
+    return click.echo(connect().history_csv(name), nl=False)
+
+
+@job.command()
+@job_argument
+@click.option("-o", "--output", type=NEW_FILE, required=True)
+@round_option
+@json_option
+def export(name: str, output: Path, number: int | None, as_json: bool) -> None:
+    """Write the model as a safetensors file that loads with load_state_dict."""
+    from emberfl_shared.durable import read_chunks, sha256_of
+
+    connect().export(name, output, number)
+    file = click.format_filename(output)
+    if as_json:
+        return print_json({"file": file, "sha256": sha256_of(read_chunks(output))})
+    return click.echo(f"Wrote {file}.", err=True)
+
+
+@job.command()
+@job_argument
 @round_option
 @json_option
 def promote(name: str, number: int | None, as_json: bool) -> None:
@@ -140,6 +231,18 @@ def promote(name: str, number: int | None, as_json: bool) -> None:
 def _report(view: "JobView", as_json: bool) -> None:
     if as_json:
         return print_json(view)
-    from emberfl_cli import render
+    from emberfl_cli.render import console, jobs
 
-    return render.job_status(view)
+    return console.show([jobs.status(view)])
+
+
+def _print_changes(views: "Iterable[JobView]") -> None:
+    last = None
+    for view in views:
+        if last != (last := (view.state, view.reason, view.rounds_done, view.rounds_planned)):
+            print_json(view, indent=None)
+
+
+def _require_finished(view: "JobView") -> None:
+    if view.state != "finished":
+        raise UnfinishedError(f"job {view.name!r} did not finish: {view.reason}")

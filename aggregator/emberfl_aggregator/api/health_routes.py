@@ -1,0 +1,32 @@
+"""Probes for a load balancer or a service manager. They need no token, and so name no cause."""
+
+import logging
+
+from fastapi import APIRouter, HTTPException
+from sqlmodel import select
+
+from emberfl_aggregator.api.callers import Service
+from emberfl_aggregator.store.tables import TokenRow
+
+log = logging.getLogger(__name__)
+
+router = APIRouter(tags=["monitoring"])
+
+
+@router.get("/health", status_code=204)
+async def health() -> None:
+    """Answers while the process is serving."""
+
+
+@router.get("/ready", status_code=204)
+def ready(aggregator: Service) -> None:
+    """204 if the database and the blob store answer and the process is not stopping; else 503."""
+    try:
+        with aggregator.database.read() as session:
+            session.exec(select(TokenRow.kind).limit(1)).all()
+        aggregator.blobs.size("jobs/readiness-probe")
+    except Exception as error:  # Each driver has errors of its own.
+        log.error("not ready: %s", error)
+        raise HTTPException(503, "not ready") from None
+    if aggregator.stopping:
+        raise HTTPException(503, "not ready")

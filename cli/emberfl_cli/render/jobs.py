@@ -1,0 +1,112 @@
+"""Jobs, and their closed rounds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from emberfl_cli.render import words
+from emberfl_cli.render.console import Tinted, one_line, paint
+from emberfl_cli.render.tables import Cell, facts, section, table
+from emberfl_shared.durations import spoken
+from emberfl_shared.views import JobSummary, JobView, Participation, RoundView, Spending
+
+SHOWN_ROUNDS = 15
+SHOWN_NOTES = 5  # of each round
+
+
+def listing(jobs: Iterable[JobSummary]) -> list[str]:
+    rows = (
+        (j.name, j.task, _state(j), f"{j.rounds_done}/{j.rounds_planned}", _left(j), j.reason)
+        for j in jobs
+    )
+    return table(("NAME", "TASK", "STATE", "ROUNDS", "LEFT", "STATUS"), rows)
+
+
+def detail(job: JobView) -> list[str]:
+    kept, shown = job.kept_rounds, job.rounds[-SHOWN_ROUNDS:]
+    lines = facts(
+        [
+            ("Job", f"{job.name} (task {job.task})"),
+            ("State", _state(job)),
+            ("Status", job.reason),
+            ("Rounds", f"{job.rounds_done:,} of {job.rounds_planned:,}"),
+            ("Time left", _left(job)),
+            ("Validation", _scores(job)),
+            *spending(job.spent),
+            ("Devices", _participation(job.participation)),
+            ("Kept models", f"rounds {kept[0]} to {kept[-1]}" if kept else None),
+            *(("Advice", Tinted(tip, "yellow")) for tip in job.advice),
+        ]
+    )
+    if shown:
+        headings = ("ROUND", "TIME", "DELIVERED", "LATE", "UP", "DOWN", "LOSS", "VALIDATION")
+        lines += section(table(headings, map(_round_row, shown)))
+    rounds = [*shown, *filter(None, [job.current])]
+    return lines + section([note for round_ in rounds for note in _notes(job.name, round_)])
+
+
+def status(job: JobView) -> str:
+    return one_line(f"{job.name}: {job.reason}" + (f"; {_scores(job)}" if job.metrics else ""))
+
+
+def round_line(round_: RoundView, planned: int) -> str:
+    asked = len(round_.delivered) + len(round_.failed)
+    loss = "" if round_.loss is None else f", loss {round_.loss:.3f}"
+    problems = "".join(f"; {device}: {why}" for device, why in list(round_.problems.items())[:3])
+    return one_line(
+        f"round {round_.number}/{planned}: {len(round_.delivered)} of {asked} delivered "
+        f"in {spoken(round_.seconds)}{loss}{problems}"
+    )
+
+
+def spending(spent: Spending) -> list[tuple[str, Cell]]:
+    steps, seconds = spent.rescued_steps, spent.rescued_seconds
+    worth = f" ({spoken(seconds)} of training)" if seconds else ""
+    return [
+        ("Traffic", f"{words.size(spent.bytes_up)} up, {words.size(spent.bytes_down)} down"),
+        ("Energy", None if spent.joules is None else f"{spent.joules / 3600:.3g} Wh"),
+        ("Rescued", f"{words.counted(steps, 'step')}{worth}, by checkpoints" if steps else None),
+    ]
+
+
+def _state(job: JobSummary) -> Tinted:
+    return words.state("stalled" if job.stalled else job.state)
+
+
+def _left(job: JobSummary) -> str | None:
+    return f"about {spoken(job.seconds_left)}" if job.seconds_left else None
+
+
+def _scores(job: JobSummary) -> str | None:
+    return f"{words.scores(job.metrics)} after round {job.metrics_round}" if job.metrics else None
+
+
+def _participation(shares: Participation) -> str | None:
+    if not shares.most:
+        return None
+    least = "" if shares.fewest == shares.most else f"{shares.fewest:,} to "
+    never = f"; {shares.never_asked:,} never" if shares.never_asked else ""
+    asked = f"each asked {least}{words.counted(shares.most, 'time')}"
+    return f"{asked}{never} (evenness {shares.evenness:.2f})"
+
+
+def _round_row(round_: RoundView) -> Sequence[Cell]:
+    return (
+        str(round_.number),
+        spoken(round_.seconds),
+        f"{len(round_.delivered)}/{len(round_.delivered) + len(round_.failed)}",
+        str(len(round_.late)) if round_.late else None,
+        words.size(round_.bytes_up),
+        words.size(round_.bytes_down),
+        None if round_.loss is None else f"{round_.loss:.4g}",
+        words.scores(round_.metrics),
+    )
+
+
+def _notes(job: str, round_: RoundView) -> Iterator[str]:
+    remarks = [(f"{device}: {why}", "yellow") for device, why in round_.problems.items()]
+    remarks += [(f"{device}: {note}", "") for device, note in round_.notes.items()]
+    for remark, colour in remarks[:SHOWN_NOTES]:
+        yield paint(f"round {round_.number}, {remark}", colour)
+    if (more := len(remarks) - SHOWN_NOTES) > 0:
+        yield f"round {round_.number}: {more:,} more in `emberfl round show {job} {round_.number}`"
+    if round_.skipped_samples:
+        yield f"round {round_.number}: {words.counted(round_.skipped_samples, 'sample')} skipped"
