@@ -9,11 +9,12 @@ import sys
 from emulation.common import REPOSITORY, cached, check, run, wait_for
 
 AGGREGATOR = "10.0.2.100:8470"  # as the guest sees it
-SYSTEM = "systemd-sysv,udev,dbus,linux-image-cloud-amd64,openssh-server,sudo,acl,python3,e2fsprogs"
-# What the installer has to fetch waits in the guest, in a folder that stands in for its mirror.
-FETCH = (
-    "apt-get install -qq --download-only --no-install-recommends python3-venv git ca-certificates"
+SYSTEM = (
+    "systemd-sysv,udev,dbus,linux-image-cloud-amd64,openssh-server,sudo,acl,python3,e2fsprogs,"
+    "git,ca-certificates"
 )
+# What the installer has to fetch waits in the guest, in a folder that stands in for its mirror.
+FETCH = "apt-get install -qq --download-only --no-install-recommends python3-venv"
 FILES = {
     "etc/apt/sources.list": "deb [trusted=yes] file:/srv/debs ./\n",
     "etc/pip.conf": "[global]\nno-index = true\nfind-links = /srv/wheels\n",
@@ -53,7 +54,7 @@ class Guest:
         self.work, self._aggregator_port, self._qemu = work, aggregator_port, None
         self.root, self.key = cached(work / "debian", _install_debian), work / "key"
         _pip("download", f"--dest={self.root}/srv/wheels", f"{source}[server]")
-        _pip("download", f"--dest={self.root}/srv/wheels", "hatchling", "safetensors")
+        _pip("download", f"--dest={self.root}/srv/wheels", "hatchling", "safetensors", "setuptools")
         if not self.key.exists():
             run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.key)
         home = self.root / "home/owner"
@@ -84,7 +85,7 @@ class Guest:
                 *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-m", "2G"),
                 *("-accel", "tcg", "-cpu", "Nehalem"),  # In software, so that it runs in a VM too.
                 *("-kernel", kernel, "-initrd", initrd, "-nic", network),
-                *("-append", f"root=/dev/vda {mode} console=ttyS0 quiet"),
+                *("-append", f"root=/dev/vda {mode} console=ttyS0 quiet mitigations=off"),
                 *("-drive", f"file={self.work}/disk,format=raw,if=virtio"),
                 *("-serial", f"file:{self.work}/console.log"),
             ],
