@@ -27,7 +27,7 @@ Margin = Annotated[float, Field(gt=0, le=1)]
 MissCost = Annotated[float, Field(ge=0, le=1e6)]  # in rounds' worth of work
 DEFAULT_MARGIN, DEFAULT_MISS_COST = 0.94, 1.35
 UNMEASURED_DEADLINE = 600.0  # of "auto", until a device has been timed
-DEFAULT_LATE_ROUNDS = 4
+DEFAULT_LATE_ROUNDS = 8
 
 
 def _or_say(advice: str) -> WrapValidator:
@@ -50,6 +50,10 @@ CheckpointRule = Annotated[
 CountOrShare = Annotated[
     Positive | Annotated[str, Field(pattern=r"^(100|[1-9][0-9]?(\.[0-9]+)?|0\.[0-9]*[1-9]) ?%$")],
     _or_say('use a number of devices from 1 to a million, or a share such as "60%"'),
+]
+Spares = Annotated[
+    Literal[0] | CountOrShare,
+    _or_say('use a number of devices from 0 to a million, or a share such as "30%"'),
 ]
 RoundDeadline = Annotated[
     Literal["auto"] | Deadline, _or_say('use "auto", or a length of time above 0 such as "10m"')
@@ -87,7 +91,7 @@ class JobSpec(Settings):
     replacement: Literal["early", "fedfm", "none"] | None = None
     late_rounds: Annotated[int, Field(ge=0, le=100)] | None = None
     quarantine: bool | None = None
-    over_select: CountOrShare | None = None
+    over_select: Spares | None = None  # None leaves it to the fleet's measured speeds
     close_at: CountOrShare | None = None
     weighting: Literal["samples", "equal"] = "samples"
     guard: bool = True

@@ -103,7 +103,8 @@ class Engine:
             )
             for n, a in self._workforce.attempts.items()
         )
-        rules = schedule.rules_for(self.spec, "train", *fleet, expected)
+        uneven = self.recruiter.is_uneven()
+        rules = schedule.rules_for(self.spec, "train", *fleet, expected, uneven=uneven)
         if self.scenario.strict_deadline:
             rules = replace(rules, quorum=0)
         self._timed_spec = self.spec.with_deadline(rules.deadline)

@@ -46,10 +46,10 @@ def _run_record(run: RunResult) -> Record:
     return {
         **_identity(run),
         "rounds": len(run.rounds),
-        **run.model_dump(include={"seconds", "assignments", "failed"}),
+        **run.model_dump(include={"seconds", "assignments", "failed", "late", "empty_places"}),
         **asdict(run.cost),
         **_scores(run.metrics),
-        **run.model_dump(include={"model_sha256", "stalled"}),
+        **run.model_dump(include={"reached_target", "model_sha256", "stalled"}),
     }
 
 

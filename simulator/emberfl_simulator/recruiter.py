@@ -46,6 +46,9 @@ class Recruiter:
     def typical_work(self) -> float | None:
         return schedule.typical(self._work_seconds.values())
 
+    def is_uneven(self) -> bool:
+        return schedule.is_uneven(self._work_seconds.values())
+
     def usable(self) -> int:
         barred = sum(record.standing.bars(self._number) for record in self.records.values())
         return len(self._fleet) - barred

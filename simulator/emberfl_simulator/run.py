@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 
+from emberfl_aggregator.decisions import schedule
 from emberfl_aggregator.decisions.merging.averaging import weighted_mean
 from emberfl_aggregator.decisions.planning import TYPICAL_RATIO
 from emberfl_aggregator.decisions.selection import participation
@@ -64,12 +65,16 @@ def with_training(
 
 
 def _heard(engine: Engine, round_: RoundResult, reports: Mapping[str, Report]) -> RoundResult:
-    quarantined = {}
+    quarantined: dict[str, str] = {}
+    usable = engine.recruiter.usable()
     for name, report in reports.items():
         record = engine.recruiter.records[name]
         record.samples, record.loss, terms = report.samples, report.loss, record.standing.terms
         if report.judged:
-            record.standing = record.standing.after(report.evidence, round_.number)
+            standing = record.standing.after(report.evidence, round_.number)
+            barred = standing.bars(round_.number + 1)
+            if not barred or schedule.can_spare_one(engine.spec, usable - len(quarantined)):
+                record.standing = standing
         if record.standing.terms > terms:
             quarantined[name] = record.standing.reason
     losses = [(report.loss, report.samples) for report in reports.values()]

@@ -45,11 +45,13 @@ def _quarantined(run: RunResult) -> int:
     return len({name for round_ in run.rounds for name in round_.quarantined})
 
 
-_OCCASIONAL = ("late", "quarantined", "missed_target")  # shown only if some run has any
+# Shown only if some run has any.
+_OCCASIONAL = ("late", "empty_places", "quarantined", "missed_target")
 FIGURES = (
     Figure("failed", "Failed", lambda run: run.failed, number),
     Figure("assignments", "Out of", lambda run: run.assignments, number),
     Figure("late", "Counted late", lambda run: run.late, number),
+    Figure("empty_places", "Empty places", lambda run: run.empty_places, number),
     Figure("quarantined", "Quarantined", _quarantined, number),
     Figure(
         "missed_target", "Missed target", lambda run: run.reached_target is False, "{:.0%}".format

@@ -15,6 +15,9 @@ from emberfl_shared.protocol import AssignmentKind
 INITIALIZE_DEADLINE = 60.0
 AUTO_FACTOR = 2.0  # times a typical device's work
 LEAST_AUTO_DEADLINE = 300.0  # leaves a device with little work the time to reboot
+# A fleet is uneven if its slow quartile needs this many times as long as its fast one, and this
+# much longer, so that the jitter of brief work does not count.
+UNEVEN_RATIO, UNEVEN_SECONDS, LEAST_TIMED = 1.5, 60.0, 8
 LONGEST_REST = 3600.0
 HEARTBEAT_SECONDS = 10.0
 MISSED_HEARTBEATS = 3
@@ -50,8 +53,17 @@ def kind_of_round(spec: JobSpec, number: int) -> AssignmentKind | None:
 
 
 def typical(work_seconds: Iterable[float | None]) -> float | None:
-    known = [seconds for seconds in work_seconds if seconds is not None and seconds < math.inf]
+    known = _known(work_seconds)
     return statistics.median(known) if known else None
+
+
+def is_uneven(work_seconds: Iterable[float | None]) -> bool:
+    """Whether a round that waits for all would mostly be waiting for its slowest."""
+    known = _known(work_seconds)
+    if len(known) < LEAST_TIMED:
+        return False
+    fast, _, slow = statistics.quantiles(known, method="inclusive")
+    return slow > max(UNEVEN_RATIO * fast, fast + UNEVEN_SECONDS)
 
 
 def rules_for(
@@ -60,6 +72,8 @@ def rules_for(
     fleet_size: int,
     typical_work: float | None = None,
     late_work: int = 0,
+    *,
+    uneven: bool = False,
 ) -> Rules:
     """`fleet_size` counts the devices that the job may use, whether online or not.
 
@@ -81,7 +95,7 @@ def rules_for(
     # Half, so that the first device awake cannot run through the job on its own data.
     half = min(math.ceil(min(cohort, fleet_size) / 2), close_at or cohort)
     quorum = max(spec.quorum or half, spec.least_updates)
-    spares = count_of(spec.over_select or 0, cohort) - late_work
+    spares = _spares(spec, cohort, fleet_size, uneven=uneven) - late_work
     second_call = spec.replacement_rule == "fedfm"
     return Rules(max(cohort, quorum), quorum, deadline, spares, close_at, second_call)
 
@@ -111,3 +125,17 @@ def is_stuck(still_seconds: float, deadline: float, step_seconds: float | None) 
 
 def rest_seconds(failures_in_a_row: int) -> float:
     return min(2.0 ** min(failures_in_a_row, 20), LONGEST_REST)
+
+
+def _spares(spec: JobSpec, cohort: int, fleet_size: int, *, uneven: bool) -> int:
+    if spec.over_select is not None:
+        return count_of(spec.over_select, cohort)
+    # Without late work the slow devices' energy and data would be thrown away.
+    if not uneven or not spec.most_staleness or spec.close_at:
+        return 0
+    # Half of the spare devices stay free, to stand in and to give selection a choice.
+    return min(cohort, max(fleet_size - cohort, 0) // 2)
+
+
+def _known(work_seconds: Iterable[float | None]) -> list[float]:
+    return [seconds for seconds in work_seconds if seconds is not None and seconds < math.inf]

@@ -15,7 +15,6 @@ from emberfl_shared.views import Participation
 
 # `balanced` weighs a random shortlist, so that its cost does not grow with the fleet.
 SHORTLIST_FACTOR, LEAST_SHORTLIST = 3, 40
-SPEED_POWER = 2.0
 PATIENCE = 3  # times the wait that an even rota would give
 OVERDUE_SHARE = 0.25  # of the seats
 LOW_CHARGE = 40.0
@@ -92,11 +91,14 @@ def at_random(request: Request) -> dict[str, str]:
 
 def fedfm(request: Request) -> dict[str, str]:
     """The lowest S = (alpha / B + kappa V / P) / V, read as seconds a sample."""
+    usual_samples = _median(device.samples for device in request.candidates) or math.inf
 
     def score(device: Candidate) -> float:
-        if not device.samples or device.seconds_per_sample is None:
+        if device.seconds_per_sample is None:
             return 0.0  # It has to work once to be measured.
-        return (device.transfer_seconds or 0) / device.samples + device.seconds_per_sample
+        # One that is too slow ever to deliver has shown its speed, but never its samples.
+        samples = device.samples or usual_samples
+        return (device.transfer_seconds or 0) / samples + device.seconds_per_sample
 
     return {
         device.name: f"S is {spoken(score(device))} a sample"
@@ -119,7 +121,7 @@ def balanced(request: Request) -> dict[str, str]:
         # Both are the device's own word, so neither may count for much.
         value = _relative(device.samples, samples, 0.25, 4) * _relative(device.loss, loss, 0.5, 2)
         charge = min(max(device.charge / LOW_CHARGE, 0.1), 1)
-        return float(chance**2 * speed**SPEED_POWER * math.sqrt(value) * charge)
+        return float(chance**2 * speed * math.sqrt(value) * charge)
 
     patience = PATIENCE * request.fleet_size / request.cohort
     overdue = [device for device in candidates if device.rounds_waited > patience]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from emberfl_aggregator.decisions.planning import Risk
 from emberfl_shared.durations import spoken
 
-UNLIKELY = 0.3  # a chance of missing that is worth another device's energy
+UNLIKELY = 0.15  # a chance of missing that is worth another device's energy
 WORTH_INSURING = 0.05  # and one that is, at the last moment when a stand-in could finish
 LAST_CALL = 1.25  # times a typical device's work
 QUICK_REBOOT = 1.5  # times the median downtime and restart

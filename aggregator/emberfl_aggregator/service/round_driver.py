@@ -27,11 +27,13 @@ def open_next(change: Change, job: JobRow, number: int, base_model: str | None) 
         job.state = "finished"
         change.tell("job_finished", f"job {job.name} finished", job=job.name)
         return
-    typical_work = watching.typical_work(change.session, job)
+    work_seconds = watching.work_seconds(change.session, job)
+    typical_work = schedule.typical(work_seconds)
     fleet = (len(queries.fleet_of(change.session, job)), typical_work)
     deadline = schedule.rules_for(spec, kind, *fleet).deadline
+    expected = late_work.expected(change, job, number, deadline)
     rules = schedule.rules_for(
-        spec, kind, *fleet, late_work.expected(change, job, number, deadline)
+        spec, kind, *fleet, expected, uneven=schedule.is_uneven(work_seconds)
     )
     row = RoundRow(
         job=job.name,

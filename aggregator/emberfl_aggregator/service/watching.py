@@ -49,9 +49,13 @@ def stuck(change: Change, assignment: AssignmentRow) -> bool:
     return row.overtime and schedule.is_stuck(still, row.deadline, known.step_seconds)
 
 
-def typical_work(session: Session, job: JobRow) -> float | None:
+def work_seconds(session: Session, job: JobRow) -> list[float | None]:
     query = select(ParticipantRow.work_seconds).where(ParticipantRow.job == job.name)
-    return schedule.typical(session.exec(query))
+    return list(session.exec(query))
+
+
+def typical_work(session: Session, job: JobRow) -> float | None:
+    return schedule.typical(work_seconds(session, job))
 
 
 def _doubted(change: Change, job: JobRow, row: RoundRow) -> list[str]:

@@ -57,7 +57,7 @@ def merge(
     memory: Memory,
     scratch: Scratch,
 ) -> Merged:
-    verdicts = _judge(contributions) if spec.quarantines else {}
+    verdicts = _judge(spec, contributions) if spec.quarantines else {}
     remarks = {n: f"left out: {why}" for n, why in verdicts.items() if why}
     kept = {n: update for n, update in enumerate(contributions) if n not in remarks}
     if not kept:
@@ -65,7 +65,7 @@ def merge(
     summaries = [update.summary for update in kept.values()]
     typical = guard.typical_norm([summary.norm for summary in summaries], memory.typical_norm)
     typical_buffers = guard.typical_norm([summary.buffer_norm for summary in summaries], None)
-    claimed = [update.samples if spec.weighting == "samples" else 1 for update in kept.values()]
+    claimed = [_weight(spec, update) for update in kept.values()]
     counts = guard.capped_samples(claimed) if spec.guard else claimed
 
     weighted, norms = [], []
@@ -88,20 +88,18 @@ def merge(
     return Merged(model, Memory(optimizer, guard.typical_norm(norms, None)), remarks, verdicts)
 
 
-def _judge(contributions: Sequence[Contribution]) -> dict[int, str | None]:
-    """Only updates made from the same model can be compared."""
-    verdicts: dict[int, str | None] = {}
-    for staleness in {update.staleness for update in contributions}:
-        alike = {n: u for n, u in enumerate(contributions) if u.staleness == staleness}
-        found = suspicion.evidence(
-            [update.summary.direction() for update in alike.values()],
-            [update.loss for update in alike.values()],
-        )
-        if found is not None:
-            verdicts |= {
-                n: why for n, why in zip(alike, found, strict=True) if not alike[n].trusted
-            }
-    return verdicts
+def _weight(spec: JobSpec, update: Contribution) -> int:
+    return update.samples if spec.weighting == "samples" else 1
+
+
+def _judge(spec: JobSpec, contributions: Sequence[Contribution]) -> dict[int, str | None]:
+    found = suspicion.evidence(
+        [
+            suspicion.Sample(u.summary.direction(), u.loss, _weight(spec, u), u.staleness)
+            for u in contributions
+        ]
+    )
+    return {n: why for n, why in enumerate(found or ()) if not contributions[n].trusted}
 
 
 def _remark(shrink: float, count: int, claim: int) -> str:

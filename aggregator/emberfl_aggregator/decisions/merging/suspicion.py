@@ -2,22 +2,25 @@
 
 A device is compared with the others of its round, by its training loss and by how far its update
 lies from their median, which it cannot misreport. That means something only where honest devices
-look alike. Where they differ widely, as with data split by class, there is no verdict.
+look alike. With data split by class all lie far from the median, so that none stands out.
 """
 
+import math
+import statistics
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from emberfl_shared.fields import Message
 from emberfl_shared.tensors import Array
 
-LEAST_UPDATES = 5
+LEAST_UPDATES, AMPLE_UPDATES = 5, 10
 DEVIATIONS = 5.0
 # How far above the median a device must be, and how alike the others, as ratios.
 DISTANCE_RATIO, DISTANCES_ALIKE = 1.8, 1.3
-LOSS_RATIO, LOSSES_ALIKE = 1.6, 1.2
+LOSS_RATIO, LOSSES_ALIKE = 2.0, 1.2
+LIGHT_SHARE = 0.25  # of the median weight
 ABSURD_RATIO = 30.0  # No spread of honest data explains this.
 STRIKES = 2
 FIRST_TERM = 10  # rounds; it doubles each time
@@ -47,35 +50,51 @@ class Standing(Message):
         return Standing(state="quarantined", terms=self.terms + 1, until_round=until, reason=reason)
 
 
-def evidence(
-    directions: Sequence[Array], losses: Sequence[float | None]
-) -> list[str | None] | None:
+class Sample(NamedTuple):
+    """What the comparison sees of one update."""
+
+    direction: Array
+    loss: float | None
+    weight: int
+    staleness: int
+
+
+def evidence(updates: Sequence[Sample]) -> list[str | None] | None:
     """What speaks against each update, or None if there are too few to compare."""
-    if len(directions) < LEAST_UPDATES or not directions[0].size:
+    if len(updates) < LEAST_UPDATES or not updates[0].direction.size:
         return None
-    matrix = np.stack(directions).astype(np.float64)
+    matrix = np.stack([update.direction for update in updates]).astype(np.float64)
     distances = np.linalg.norm(matrix - np.median(matrix, axis=0), axis=1)
-    far, distances_stand_out = _standing_out(distances, DISTANCE_RATIO, DISTANCES_ALIKE)
-    high, losses_stand_out = _standing_out(
-        np.array([max(loss or 0, 0) for loss in losses]), LOSS_RATIO, LOSSES_ALIKE
-    )
+    losses = np.array([max(update.loss or 0, 0) for update in updates])
+    far, distance_bar = _ratios(distances, DISTANCE_RATIO, DISTANCES_ALIKE)
+    high, loss_bar = _ratios(losses, LOSS_RATIO, LOSSES_ALIKE)
+    usual_weight = statistics.median_low(update.weight for update in updates)
+    usual_staleness = statistics.median_low(update.staleness for update in updates)
     found: list[str | None] = []
-    for n in range(len(directions)):
+    for n, update in enumerate(updates):
+        # From an older model an honest device goes further, and has a higher loss.
+        age = max(1, (1 + update.staleness) / (1 + usual_staleness))
+        # One with little data strays by overfitting it, and weighs too little to do harm.
+        light = update.weight < LIGHT_SHARE * usual_weight
         signs = []
-        if distances_stand_out[n] or far[n] > ABSURD_RATIO:
+        if far[n] > math.sqrt(age) * min(math.inf if light else distance_bar, ABSURD_RATIO):
             signs.append(f"its update lies {far[n]:.1f} times as far from the median as is usual")
-        if losses_stand_out[n]:
+        if high[n] > loss_bar and age == 1 and not light:
             signs.append(f"its loss is {high[n]:.1f} times the median")
         found.append(" and ".join(signs) or None)
     return found
 
 
-def _standing_out(values: Array, least_ratio: float, alike: float) -> tuple[Array, Array]:
-    """Each value over the median, and whether it is an outlier among values that are alike."""
+def _ratios(values: Array, least_ratio: float, alike: float) -> tuple[Array, float]:
+    """Each value over the median, and the ratio above which one is an outlier."""
     median = np.median(values)
     if median <= 0:
-        return np.ones(len(values)), np.zeros(len(values), bool)
-    logs = np.log(np.maximum(values / median, 1e-6))
-    spread = 1.4826 * np.median(np.abs(logs))  # a standard deviation that outliers do not move
-    bar = max(np.log(least_ratio), DEVIATIONS * spread)
-    return values / median, (logs > bar) & (spread < np.log(alike))
+        return np.ones(len(values)), math.inf
+    ratios = values / median
+    # A standard deviation that outliers do not move.
+    spread = 1.4826 * np.median(np.abs(np.log(np.maximum(ratios, 1e-6))))
+    if spread >= math.log(alike):
+        return ratios, math.inf
+    # Among a few, most may look alike by chance.
+    least_ratio **= max(1, AMPLE_UPDATES / len(values))
+    return ratios, max(least_ratio, math.exp(DEVIATIONS * spread))
