@@ -115,7 +115,7 @@ class _Past:
         ended = [a for a in made if a["ended_at"]]
         updates = sum(a["state"] == "delivered" for a in made)
         closed = None if is_open else max((a["ended_at"] for a in made), default=opened + 5)
-        reason = f"{'all' if updates == len(made) else 'the quorum'} in; "
+        reason = "every device answered; " if updates == len(made) else "the deadline passed; "
         reason += f"{updates} of {len(made)} delivered"
         left = math.exp(-5 * number / self.spec.rounds) * self.chance.uniform(0.94, 1.06)
         scores = {"accuracy": 0.93 - 0.7 * left, "loss": 0.26 + 2 * left}

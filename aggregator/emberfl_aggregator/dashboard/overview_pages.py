@@ -19,7 +19,7 @@ router = APIRouter(dependencies=[Depends(viewer)])
 
 @router.get("/")
 def overview(request: Request, aggregator: Service) -> Response:
-    troubled = DeviceFilter(trouble=True, sort="last_seen", descending=True)
+    troubled = DeviceFilter(trouble=True, sort="state")
     foremost = job_views.foremost(aggregator, GLANCE_JOBS)
     return render(
         request,

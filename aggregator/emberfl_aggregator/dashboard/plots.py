@@ -20,8 +20,8 @@ def curves(rounds: Sequence[RoundFigures]) -> list[Markup]:
         for name, value in round_.metrics.items():
             scores[name].append((round_.number, value))
     losses: dict[str, list[Point]] = {
-        "training": [(round_.number, round_.loss) for round_ in rounds if round_.loss is not None],
         "validation": scores.pop("loss", []),
+        "training": [(round_.number, round_.loss) for round_ in rounds if round_.loss is not None],
     }
     charts = [(name, {"validation": scores[name]}) for name in words.ranked(scores)[:MOST_METRICS]]
     charts.insert(1, ("loss", {name: points for name, points in losses.items() if points}))

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import humanize
 
+from emberfl_aggregator.charts.scales import time_unit
 from emberfl_shared.durations import spoken
 
 JUST_NOW = 5.0
@@ -33,7 +34,8 @@ def ranked(metrics: Mapping[str, object]) -> list[str]:
 
 def ago(moment: datetime, now: float) -> str:
     seconds = now - moment.timestamp()
-    return "just now" if seconds < JUST_NOW else f"{humanize.naturaldelta(seconds)} ago"
+    unit, name = time_unit(seconds)
+    return "just now" if seconds < JUST_NOW else f"{seconds // unit:,.0f} {name} ago"
 
 
 def sentence(text: str) -> str:
