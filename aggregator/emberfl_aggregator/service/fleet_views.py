@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Select, case, func, or_, select
+from sqlalchemy import ColumnElement, Row, Select, case, func, or_, select, true
 from sqlmodel import Session, col
 
 from emberfl_aggregator.decisions.rounds import UNDECIDED
@@ -47,7 +47,8 @@ def list_devices(
     with aggregator.database.read() as session:
         total = paging.count(session, names)
         ordered = _with_latest(names).order_by(*_order(wanted, now))
-        return window.page(_views(session, window.of(ordered), _order(wanted, now), now), total)
+        listed = session.connection().scalars(window.of(ordered)).all()
+        return window.page(_views(session, listed, now), total)
 
 
 def summarise(aggregator: Aggregator) -> FleetSummary:
@@ -70,14 +71,13 @@ def show_device(aggregator: Aggregator, name: str) -> DeviceDetail:
     now = aggregator.clock()
     with aggregator.database.read() as session:
         queries.device_named(session, name)
-        only = select(col(DeviceRow.name)).where(col(DeviceRow.name) == name)
         own = select(AssignmentRow).where(col(AssignmentRow.device) == name)
         latest = own.order_by(
             col(AssignmentRow.assigned_at).desc(), col(AssignmentRow.round).desc()
         )
         parts = select(ParticipantRow).where(col(ParticipantRow.device) == name)
         return DeviceDetail(
-            **dict(_views(session, only, (), now)[0]),
+            **dict(_views(session, [name], now)[0]),
             jobs=[
                 Share(
                     job=part.job,
@@ -156,18 +156,22 @@ def _with_latest(query: Select[Any]) -> Select[Any]:
     return query.outerjoin(AssignmentRow, col(AssignmentRow.id) == DeviceRow.latest_assignment)
 
 
-def _views(
-    session: Session, names: Select[Any], order: Sequence[Any], now: float
-) -> list[DeviceView]:
+def _views(session: Session, names: Sequence[str], now: float) -> list[DeviceView]:
     """From bare columns: whole rows would take several times as long for a large fleet."""
-    connection, listed = session.connection(), names.correlate(None)
+    connection = session.connection()
+    # Thousands of names cost more to send than the few other devices' rows cost to read.
+    fleet_size = paging.count(session, select(col(DeviceRow.name)))
+
+    def listed(name: Any) -> ColumnElement[bool]:
+        return true() if len(names) > fleet_size / 2 else col(name).in_(names)
+
     tasks: dict[str, list[str]] = defaultdict(list)
     labels: dict[str, list[str]] = defaultdict(list)
     for found, table, column in (
         (tasks, OfferRow, OfferRow.task),
         (labels, LabelRow, LabelRow.label),
     ):
-        pairs = select(col(table.device), col(column)).where(col(table.device).in_(listed))
+        pairs = select(col(table.device), col(column)).where(listed(table.device))
         for device, value in connection.execute(pairs.order_by(col(column))):
             found[device].append(value)
     columns = select(
@@ -180,11 +184,10 @@ def _views(
         col(AssignmentRow.plan),
         col(AssignmentRow.state).label("progress"),
     ).select_from(DeviceRow)
-    rows = connection.execute(
-        _with_latest(columns).where(col(DeviceRow.name).in_(listed)).order_by(*order)
-    )
+    found_rows = connection.execute(_with_latest(columns).where(listed(DeviceRow.name)))
+    rows = {row.name: row for row in found_rows}
     promoted, barred = promotions.current(session), standings.quarantines(session)
-    return [_view(row, tasks[row.name], labels[row.name], promoted, barred, now) for row in rows]
+    return [_view(rows[name], tasks[name], labels[name], promoted, barred, now) for name in names]
 
 
 def _view(

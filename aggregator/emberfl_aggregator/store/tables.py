@@ -209,6 +209,7 @@ class AssignmentRow(SQLModel, table=True):
         UniqueConstraint("job", "round", "device", "attempt"),
         Index(None, "device", "state"),
         Index(None, "job", "counted_in"),
+        Index(None, "job", "state"),
     )
 
     id: str = Field(primary_key=True)

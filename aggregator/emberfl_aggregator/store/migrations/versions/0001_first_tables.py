@@ -155,6 +155,9 @@ def upgrade() -> None:
         batch_op.create_index(
             batch_op.f("ix_assignments_job_counted_in"), ["job", "counted_in"], unique=False
         )
+        batch_op.create_index(
+            batch_op.f("ix_assignments_job_state"), ["job", "state"], unique=False
+        )
         batch_op.create_index(batch_op.f("ix_assignments_state"), ["state"], unique=False)
 
     op.create_table(
