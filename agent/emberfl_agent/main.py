@@ -33,7 +33,7 @@ def main() -> None:
 @main.command()
 @click.argument("token")
 @home_option
-@click.option("--name", default=socket.gethostname, help="In the fleet.  [default: the host name]")
+@click.option("--name", default=socket.gethostname, show_default="host name", help="In the fleet.")
 @click.option("--task", help=TASK_HELP)
 @click.option("--data", type=FOLDER, help=DATA_HELP)
 @click.option("--threads", type=click.IntRange(1, 1024), help="For training.  [default: all cores]")
