@@ -58,9 +58,10 @@ def scale(devices: int, rounds: int, cohort: int) -> None:
         began = time.monotonic()
         subprocess.run(command, cwd=folder, check=True)
         seconds = time.monotonic() - began
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024  # One run is one process.
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)  # One run is one process.
+    cpu, peak = used.ru_utime + used.ru_stime, used.ru_maxrss * 1024
     size = f"{devices:,} devices, {rounds} rounds of {cohort:,}"
-    print(f"{size}: {seconds:.1f} s, {peak / 1e6:,.0f} MB at most")
+    print(f"{size}: {seconds:.1f} s ({cpu:.1f} s of CPU), {peak / 1e6:,.0f} MB at most")
 
 
 @main.command()
