@@ -17,9 +17,8 @@ from emberfl_shared.tensors import Array
 
 LEAST_UPDATES, AMPLE_UPDATES = 5, 10
 DEVIATIONS = 5.0
-# How far above the median a device must be, and how alike the others, as ratios.
-DISTANCE_RATIO, DISTANCES_ALIKE = 1.8, 1.3
-LOSS_RATIO, LOSSES_ALIKE = 2.0, 1.2
+DISTANCE_RATIO, LOSS_RATIO = 1.8, 2.0  # how far above the median a device must be at least
+LOSSES_ALIKE = 1.2  # Losses that spread by more than this ratio say nothing of labels.
 LIGHT_SHARE = 0.25  # of the median weight
 ABSURD_RATIO = 30.0  # No spread of honest data explains this.
 STRIKES = 2
@@ -66,7 +65,7 @@ def evidence(updates: Sequence[Sample]) -> list[str | None] | None:
     matrix = np.stack([update.direction for update in updates]).astype(np.float64)
     distances = np.linalg.norm(matrix - np.median(matrix, axis=0), axis=1)
     losses = np.array([max(update.loss or 0, 0) for update in updates])
-    far, distance_bar = _ratios(distances, DISTANCE_RATIO, DISTANCES_ALIKE)
+    far, distance_bar = _ratios(distances, DISTANCE_RATIO)
     high, loss_bar = _ratios(losses, LOSS_RATIO, LOSSES_ALIKE)
     usual_weight = statistics.median_low(update.weight for update in updates)
     usual_staleness = statistics.median_low(update.staleness for update in updates)
@@ -85,7 +84,7 @@ def evidence(updates: Sequence[Sample]) -> list[str | None] | None:
     return found
 
 
-def _ratios(values: Array, least_ratio: float, alike: float) -> tuple[Array, float]:
+def _ratios(values: Array, least_ratio: float, alike: float = math.inf) -> tuple[Array, float]:
     """Each value over the median, and the ratio above which one is an outlier."""
     median = np.median(values)
     if median <= 0:
