@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.fleet import Fleet
+from tests.support.servers import shared_places
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -22,3 +23,15 @@ def public_data():
 def fleet(tmp_path):
     with Fleet(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def shared_stores():
+    if "EMBERFL_TEST_POSTGRES" not in os.environ:
+        pytest.skip("needs PostgreSQL and S3: run under `python -m tests.support.servers`")
+    return shared_places()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("local_stores") and os.getenv("EMBERFL_TEST_STORES") == "shared":
+        pytest.skip("it is about SQLite or the folder store")

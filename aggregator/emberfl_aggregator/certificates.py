@@ -3,7 +3,7 @@
 import ipaddress
 import ssl
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -24,8 +24,16 @@ NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=timezone.utc)  # as RFC 5280 s
 SERVER_LIFETIME = timedelta(days=3650)
 
 
+def new_authority() -> str:
+    """Its key and certificate."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    builder = _builder("emberfl CA", key, NEVER, is_ca=True).issuer_name(_name("emberfl CA"))
+    return (_key_pem(key) + _pem(builder.sign(key, hashes.SHA256()))).decode()
+
+
 @dataclass(frozen=True)
 class OwnAuthority:
+    pem: str = field(repr=False)  # from `new_authority`
     folder: Path
     hosts: list[str]
 
@@ -51,20 +59,14 @@ class OwnAuthority:
         context.load_cert_chain(self.folder / "server.pem")
 
     def _authority(self) -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate]:
-        path = self.folder / "authority.pem"  # One file, so that key and certificate never part.
-        if not path.exists():
-            new_key = ec.generate_private_key(ec.SECP256R1())
-            builder = _builder("emberfl CA", new_key, NEVER, is_ca=True)
-            certificate = builder.issuer_name(_name("emberfl CA")).sign(new_key, hashes.SHA256())
-            write_durably(path, _key_pem(new_key) + _pem(certificate))
-        content = path.read_bytes()
+        content = self.pem.encode()
         try:
             key = serialization.load_pem_private_key(content, None)
             if isinstance(key, ec.EllipticCurvePrivateKey):
                 return key, x509.load_pem_x509_certificate(content)
         except ValueError:
             pass
-        raise EmberError(f"{path} is damaged; restore it, as every device trusts this CA alone")
+        raise EmberError("the database's CA is damaged; restore it, as devices trust it alone")
 
 
 @dataclass(frozen=True)

@@ -3,25 +3,29 @@
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 import ssl
+from contextlib import suppress
 from pathlib import Path
 
-import filelock
 import uvicorn
 from pydantic import ValidationError
 
-from emberfl_aggregator import addresses
+from emberfl_aggregator import addresses, connections
 from emberfl_aggregator.api.app import create_app
-from emberfl_aggregator.certificates import OperatorCertificate, OwnAuthority
+from emberfl_aggregator.certificates import OperatorCertificate, OwnAuthority, new_authority
 from emberfl_aggregator.service import background, credentials
 from emberfl_aggregator.service.context import Aggregator, Pace
-from emberfl_shared.durable import make_folder, write_durably
+from emberfl_aggregator.service.refusals import UnauthenticatedError
+from emberfl_aggregator.store.blobs import FolderStore
+from emberfl_aggregator.store.stores import Places, Stores, holding
+from emberfl_shared.durable import write_durably
 from emberfl_shared.errors import EmberError
 from emberfl_shared.logs import event
 from emberfl_shared.service_manager import keep_notified
-from emberfl_shared.trust import PROFILE_FILE, Profile, new_secret
+from emberfl_shared.trust import PROFILE_FILE, Profile, hash_secret, new_secret
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,8 @@ class _Server(uvicorn.Server):
                 ssl_context_factory=lambda _config, _default: self._tls,
                 lifespan="off",
                 ws="none",
+                http="httptools",
+                backlog=4096,
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -52,15 +58,15 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         gc.freeze()  # Start-up objects live for ever, and scanning them delays requests.
-        renewing = asyncio.create_task(self._renew_daily())
-        notifying = asyncio.create_task(keep_notified())
+        reaping = connections.close_stalled(self.server_state.connections)
+        tasks = list(map(asyncio.create_task, (self._renew_daily(), keep_notified(), reaping)))
         await super().main_loop()
-        notifying.cancel()
-        renewing.cancel()
+        for task in tasks:
+            task.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._aggregator.stopping = True
-        self._aggregator.wakeups.wake_all()
+        self._aggregator.wakeups.wake(None)
         await super().shutdown(sockets)
 
     async def _renew_daily(self) -> None:
@@ -73,7 +79,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(
-    state: Path,
+    places: Places,
     listen: str,
     advertise: list[str],
     pace: Pace,
@@ -82,17 +88,20 @@ def serve(
     advertised = [addresses.checked(address) for address in advertise]
     if certificate and not advertised:
         raise EmberError("with your own certificate, --advertise an address that it names")
-    make_folder(state)
-    try:
-        lock = filelock.FileLock(state / "lock", mode=0o600).acquire(blocking=False)
-    except filelock.Timeout:
-        raise EmberError(f"another aggregator is using {state}") from None
-    with lock, addresses.bind(listen) as listener:
+    state = places.state
+    _allow_many_connections()
+    with holding(state), addresses.bind(listen) as listener:
         advertised = advertised or addresses.default_addresses(listener)
         url = advertised[0] if certificate else addresses.local_url(listener)
         hosts = ["localhost", *map(addresses.host_of, [url, *advertised])]
-        identity = certificate or OwnAuthority(state / "tls", hosts)
-        aggregator = Aggregator(state, advertised, identity.trust(), pace)
+        stores = Stores(places)
+        stores.claim()
+        if isinstance(stores.blobs, FolderStore) and not stores.database.is_shared:
+            stores.blobs.drop_unfinished()
+        identity = certificate or OwnAuthority(
+            stores.constant("ca", new_authority), state / "tls", hosts
+        )
+        aggregator = Aggregator(stores, advertised, identity.trust(), pace)
         server = _Server(aggregator, identity)
         with background.running(aggregator):
             _write_profile(aggregator, state / PROFILE_FILE, url)
@@ -106,12 +115,24 @@ def serve(
         aggregator.database.close()
 
 
+def _allow_many_connections() -> None:
+    """Each device holds one open, and the usual soft limit is 1,024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):  # macOS has no hard limit, and refuses that as a soft one.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def _write_profile(aggregator: Aggregator, path: Path, url: str) -> None:
     """Deleting the file is how an operator's token is replaced."""
     try:
         token = Profile.model_validate_json(path.read_bytes()).token
-    except (FileNotFoundError, ValidationError):
-        token = new_secret()
-    credentials.set_operator_token(aggregator, token)
+        credentials.identify_caller(aggregator, hash_secret(token))
+    except (FileNotFoundError, ValidationError, UnauthenticatedError):
+        token, name = new_secret(), credentials.PROFILE_TOKEN
+        # Each replica has a file of its own, and must not withdraw the others' tokens.
+        shared = aggregator.database.is_shared
+        credentials.set_operator_token(
+            aggregator, token, f"{name}-{aggregator.replica}" if shared else name
+        )
     profile = Profile(url=url, token=token, **dict(aggregator.trust))
     write_durably(path, profile.model_dump_json(indent=2).encode())

@@ -2,6 +2,7 @@
 
 import click
 
+from emberfl_cli.commands.backup import backup, restore, verify
 from emberfl_cli.commands.completion import completion
 from emberfl_cli.commands.dashboard import dashboard
 from emberfl_cli.commands.demo import demo
@@ -22,6 +23,7 @@ from emberfl_shared.commands import SETTINGS, Program
     cls=Program,
     context_settings=SETTINGS,
     commands=[
+        backup,
         completion,
         dashboard,
         demo,
@@ -30,11 +32,13 @@ from emberfl_shared.commands import SETTINGS, Program
         fleet,
         job,
         plan,
+        restore,
         round_,
         serve,
         simulate,
         split,
         token,
+        verify,
     ],
 )
 @click.version_option(package_name="emberfl")

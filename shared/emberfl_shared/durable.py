@@ -9,17 +9,19 @@ from pathlib import Path
 UNFINISHED_PREFIX = ".unfinished-"
 READ_BYTES = 1 << 18
 
+Chunk = bytes | memoryview
 
-def write_durably(path: Path, content: bytes | Iterable[bytes]) -> None:
+
+def write_durably(path: Path, content: bytes | Iterable[Chunk]) -> None:
     """Replace `path`, which only its owner may then read."""
     _publish(path.parent, [content] if isinstance(content, bytes) else content, lambda: path.name)
 
 
-def write_by_hash(folder: Path, prefix: str, chunks: Iterable[bytes]) -> Path:
+def write_by_hash(folder: Path, prefix: str, chunks: Iterable[Chunk]) -> Path:
     """Write a file whose name is `prefix` followed by the SHA-256 of its content."""
     digest = hashlib.sha256()
 
-    def hashed() -> Iterator[bytes]:
+    def hashed() -> Iterator[Chunk]:
         for chunk in chunks:
             digest.update(chunk)
             yield chunk
@@ -42,14 +44,14 @@ def read_chunks(path: Path, start: int = 0) -> Iterator[bytes]:
             yield chunk
 
 
-def sha256_of(chunks: Iterable[bytes]) -> str:
+def sha256_of(chunks: Iterable[Chunk]) -> str:
     digest = hashlib.sha256()
     for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
 
 
-def _publish(folder: Path, chunks: Iterable[bytes], name: Callable[[], str]) -> Path:
+def _publish(folder: Path, chunks: Iterable[Chunk], name: Callable[[], str]) -> Path:
     make_folder(folder)
     descriptor, temporary = tempfile.mkstemp(prefix=UNFINISHED_PREFIX, dir=folder)
     try:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import ml_dtypes
@@ -19,6 +19,7 @@ Tensors = dict[str, Array]
 
 MAX_DIMENSIONS = 16
 _MAX_HEADER_BYTES = 16 << 20
+_CHUNK_BYTES = 1 << 20
 _METADATA_KEY = "__metadata__"
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
@@ -76,6 +77,10 @@ def raw_bytes(array: Array) -> memoryview:
 
 
 def to_safetensors(tensors: Mapping[str, Array]) -> bytes:
+    return b"".join(safetensors_chunks(tensors))
+
+
+def safetensors_chunks(tensors: Mapping[str, Array]) -> Iterator[memoryview]:
     """The same tensors always give the same bytes, whose SHA-256 is a model's identity.
 
     The safetensors package promises no such thing from one version to the next, so the header is
@@ -96,8 +101,10 @@ def to_safetensors(tensors: Mapping[str, Array]) -> bytes:
         offset += array.nbytes
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    payloads = (raw_bytes(arrays[name]) for name in names)
-    return b"".join([len(header).to_bytes(8, "little"), header, *payloads])
+    yield memoryview(len(header).to_bytes(8, "little") + header)
+    for name in names:
+        payload = raw_bytes(arrays[name])
+        yield from (payload[at : at + _CHUNK_BYTES] for at in range(0, len(payload), _CHUNK_BYTES))
 
 
 _Size = Annotated[StrictInt, Field(ge=0)]
@@ -112,13 +119,13 @@ class _Entry(Message):
 _HEADER = TypeAdapter(dict[str, Any])
 
 
-def from_safetensors(content: bytes) -> Tensors:
+def from_safetensors(content: bytes | memoryview) -> Tensors:
     """The tensors by sorted name, as read-only views of `content`: nothing is copied."""
     start = 8 + int.from_bytes(content[:8], "little")
     if start > min(len(content), _MAX_HEADER_BYTES):
         raise BadBlobError("not a safetensors file: its header is cut short or too large")
     try:
-        header = _HEADER.validate_json(content[8:start])
+        header = _HEADER.validate_json(bytes(content[8:start]))
         header.pop(_METADATA_KEY, None)
         entries = {name: _Entry.model_validate(entry) for name, entry in header.items()}
     except ValidationError as error:

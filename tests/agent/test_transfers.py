@@ -318,11 +318,12 @@ class TestTus:
         caller.run(caller.note)
 
     @pytest.mark.slow
+    @pytest.mark.local_stores
     def test_what_came_before_a_silent_cut_outlives_the_aggregator(self, fleet, caller, relay):
         caller.make(3 * MB)
 
         def stored():
-            blobs = (fleet.aggregator.state / "blobs/uploads" / caller.assignment).glob("*/[0-9]*")
+            blobs = (fleet.aggregator.state / "blobs/uploads" / caller.assignment).glob("[0-9]*")
             return sum(path.stat().st_size for path in blobs)
 
         async def interrupted():

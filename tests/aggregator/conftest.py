@@ -1,10 +1,11 @@
 import pytest
 
 from tests.support.scripted import Scripted
+from tests.support.servers import chosen_places
 
 
 @pytest.fixture
 def server(tmp_path):
-    scripted = Scripted(tmp_path / "state")
+    scripted = Scripted(tmp_path / "state", **chosen_places())
     yield scripted
     scripted.aggregator.database.close()

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 
+import pytest
 from fastapi.testclient import TestClient
 
 from emberfl_shared.tensors import from_safetensors
@@ -107,6 +108,7 @@ def test_a_late_message_from_before_a_reboot_is_no_clone(server):
     assert not server.fleet()["a"]["cloned"]
 
 
+@pytest.mark.local_stores
 def test_a_promoted_model_is_offered_until_it_is_held_and_outlives_its_round(server):
     (trainer,) = server.join("trainer")
     server.start(rounds=6, keep_models=2)

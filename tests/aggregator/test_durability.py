@@ -9,7 +9,8 @@ import alembic.command
 import pytest
 from sqlalchemy import event
 
-from emberfl_aggregator.store.database import Database, alembic_config
+from emberfl_aggregator.store.blobs import read
+from emberfl_aggregator.store.database import alembic_config, open_sqlite
 from emberfl_shared.errors import EmberError
 from tests.support.scripted import Scripted, ok, weights
 
@@ -17,15 +18,14 @@ from tests.support.scripted import Scripted, ok, weights
 def test_the_migrations_build_exactly_the_tables(server):
     with server.aggregator.database.engine.begin() as connection:
         alembic.command.check(alembic_config(connection))
-        assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2
 
 
 def test_a_database_from_a_newer_release_is_left_alone(tmp_path):
-    Database(tmp_path / "db").close()
+    open_sqlite(tmp_path / "db").close()
     with closing(sqlite3.connect(tmp_path / "db")) as connection, connection:
         connection.execute("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(EmberError, match="newer emberfl"):
-        Database(tmp_path / "db")
+        open_sqlite(tmp_path / "db")
 
 
 def play_on(server, a, b):
@@ -72,6 +72,7 @@ def test_a_kill_between_any_two_durable_steps_ends_in_the_same_model(tmp_path, m
         assert restarted.blobs() == server.blobs()
 
 
+@pytest.mark.local_stores
 def test_a_full_disk_is_named_and_loses_nothing(server, monkeypatch):
     def full(_descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -100,7 +101,7 @@ def test_an_update_that_rots_in_the_store_is_asked_for_again(server):
     server.start(reproducible=True)
     ok(a.deliver(weights(1)))
     [key] = [key for key in server.blobs() if key.startswith("uploads")]
-    (server.state / "blobs" / key).write_bytes(b"rot")
+    server.aggregator.blobs.put(key, b"rot")
     ok(b.deliver(weights(3)))
     server.wait(8, alive=[a, b])
     assert "damaged in the aggregator's store" in server.job()["reason"]
@@ -112,12 +113,14 @@ def test_a_damaged_model_is_shown_until_it_is_restored(server):
     [a] = server.join("a")
     server.start()
     assignment = a.assignment()
-    path = server.state / "blobs/jobs/job/models" / assignment.model
-    content = path.read_bytes()
-    path.write_bytes(content[:-1] + b"x")
+    key = f"jobs/job/models/{assignment.model}"
+    content = read(server.aggregator.blobs, key)
+    server.aggregator.blobs.put(key, content[:-1] + b"x")
     server.restart()
-    assert a.call("GET", f"/assignments/{assignment.id}/models/{path.name}").status_code == 503
+    assert (
+        a.call("GET", f"/assignments/{assignment.id}/models/{assignment.model}").status_code == 503
+    )
     assert "is damaged" in server.job()["reason"]
-    path.write_bytes(content)
+    server.aggregator.blobs.put(key, content)
     a.base(assignment)
     assert "is damaged" not in server.job()["reason"]

@@ -5,8 +5,8 @@ from emberfl_aggregator.decisions import rounds, selection
 from emberfl_aggregator.decisions.rounds import (
     Close,
     Delivered,
+    Extended,
     Failed,
-    Outage,
     Recruit,
     Recruited,
     Returned,
@@ -73,7 +73,7 @@ event = st.one_of(
     st.builds(Delivered, device),
     st.builds(Failed, device),
     st.builds(Returned, device),
-    st.builds(Outage, st.floats(0, 50)),
+    st.builds(Extended, st.floats(0, 50)),
 )
 
 

@@ -10,6 +10,7 @@ from emberfl_cli.local import LocalAgent, LocalAggregator
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views import TokenRequest
 from tests.support.samples import write_samples
+from tests.support.servers import chosen_places
 
 TASKS = Path(__file__).with_name("tasks.py")
 
@@ -39,6 +40,7 @@ class Fleet(ExitStack):
         super().__init__()
         self.folder = folder
         self.agents = []
+        options += tuple(f"--{key}={url}" for key, url in chosen_places().items())
         self.aggregator = LocalAggregator(
             folder / "aggregator", "--heartbeat", str(heartbeat), *options, port=port
         )

@@ -16,6 +16,7 @@ from sqlalchemy import insert
 
 from emberfl_aggregator.service.context import Aggregator, Pace
 from emberfl_aggregator.store import tables
+from emberfl_aggregator.store.stores import Places, Stores
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.layout import TensorSpec
 from emberfl_shared.protocol import ERROR_MEANINGS
@@ -29,7 +30,9 @@ BOARDS = ("pi4", "pi5", "jetson")
 
 
 def open_state(folder):
-    return Aggregator(folder, ["https://localhost"], Trust(ca=None, server_name=None), Pace())
+    return Aggregator(
+        Stores(Places(folder)), ["https://localhost"], Trust(ca=None, server_name=None), Pace()
+    )
 
 
 def populate(aggregator, devices, rounds, *, cohort=20, job="keywords", seed=0):

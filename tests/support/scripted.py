@@ -12,6 +12,7 @@ from fastapi.testclient import TestClient
 from emberfl_aggregator.api.app import create_app
 from emberfl_aggregator.service import background, credentials
 from emberfl_aggregator.service.context import Aggregator, Pace
+from emberfl_aggregator.store.stores import Places, Stores
 from emberfl_shared import codec
 from emberfl_shared.protocol import TUS_CONTENT_TYPE, TUS_VERSION, Orders
 from emberfl_shared.tensors import from_safetensors
@@ -31,22 +32,32 @@ def ok(reply):
 
 
 class Scripted:
-    def __init__(self, state):
+    def __init__(self, state, replica_of=None, **places):
+        """`places` are keywords of `Places`. A replica shares its original's stores and clock."""
         self.state = state
-        self.now = 1_800_000_000.0
+        self.places = replica_of.places if replica_of else Places(state, **places)
+        self._time = replica_of._time if replica_of else [1_800_000_000.0]
         self.devices = []
         self.aggregator = None
         self.restart()
 
+    @property
+    def now(self):
+        return self._time[0]
+
+    @now.setter
+    def now(self, time):
+        self._time[0] = time
+
     def restart(self, after=0):
-        """Nothing but the state folder is carried over."""
+        """Nothing but the stores is carried over."""
         if self.aggregator:
             self.aggregator.database.close()
         self.now += after
         trust = Trust(ca=None, server_name=None)
-        self.aggregator = Aggregator(
-            self.state, ["https://localhost"], trust, Pace(), lambda: self.now
-        )
+        stores = Stores(self.places)
+        stores.claim()
+        self.aggregator = Aggregator(stores, ["https://localhost"], trust, Pace(), lambda: self.now)
         credentials.set_operator_token(self.aggregator, "the-operator")
         self.http = TestClient(create_app(self.aggregator), base_url="https://localhost/v1")
         background.sweep(self.aggregator, forgive=True)
@@ -101,9 +112,20 @@ class Scripted:
             device["name"]: device for device in ok(self.call("GET", "/devices")).json()["items"]
         }
 
-    def blobs(self):
-        files = (self.state / "blobs").rglob("*")
-        return sorted(str(f.relative_to(self.state / "blobs")) for f in files if f.is_file())
+    def blobs(self, store=""):
+        """Their keys, in the main store or in the checkpoint store of that name."""
+        blobs = self.aggregator.uploads.stores[store]
+
+        def below(key, depth):
+            children = (f"{key}/{name}" for name in blobs.children(key))
+            return (
+                [found for child in children for found in below(child, depth - 1)]
+                if depth
+                else [key]
+            )
+
+        depths = {"jobs": 3, "uploads": 2, "promoted": 1, "inbox": 1}
+        return sorted(key for folder, depth in depths.items() for key in below(folder, depth))
 
 
 class ScriptedDevice:
@@ -135,11 +157,11 @@ class ScriptedDevice:
     def put(self, assignment, what, **body):
         return self.call("PUT", f"/assignments/{assignment.id}/{what}", json=body)
 
-    def begin_upload(self, assignment, sha256, length):
+    def begin_upload(self, assignment, sha256, length, more=""):
         headers = {
             "tus-resumable": TUS_VERSION,
             "upload-length": str(length),
-            "upload-metadata": f"sha256 {base64.b64encode(sha256.encode()).decode()}",
+            "upload-metadata": f"sha256 {base64.b64encode(sha256.encode()).decode()}{more}",
         }
         return self.call("POST", f"/assignments/{assignment.id}/uploads", headers)
 
@@ -152,9 +174,9 @@ class ScriptedDevice:
         path = f"/assignments/{assignment.id}/uploads/{sha256}"
         return self.call("PATCH", path, headers, content=content)
 
-    def upload(self, assignment, content):
+    def upload(self, assignment, content, more=""):
         sha256 = hashlib.sha256(content).hexdigest()
-        created = ok(self.begin_upload(assignment, sha256, len(content)))
+        created = ok(self.begin_upload(assignment, sha256, len(content), more))
         offset = int(created.headers["upload-offset"])
         ok(self.patch(assignment, sha256, offset, content[offset:]))
         return sha256
@@ -186,7 +208,7 @@ class ScriptedDevice:
         return self.put(
             assignment,
             "checkpoint",
-            checkpoint={"step": step, "sha256": self.upload(assignment, content)},
+            checkpoint={"step": step, "sha256": self.upload(assignment, content, ",checkpoint")},
             progress={"assignment": assignment.id, "step": step, "saved_step": step, **progress},
             telemetry=self.telemetry,
         )

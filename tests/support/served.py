@@ -7,7 +7,7 @@ import threading
 import uvicorn
 from click.testing import CliRunner
 
-from emberfl_aggregator.certificates import OwnAuthority
+from emberfl_aggregator.certificates import OwnAuthority, new_authority
 from emberfl_cli.client import Client
 from emberfl_cli.main import main
 from emberfl_shared.trust import Profile
@@ -23,7 +23,7 @@ class Served(Scripted):
         self.url = f"http://127.0.0.1:{self.port}"
         self.profile = folder / "operator.json"
         # With no CA of its own, each client would spend its time loading the public ones.
-        self._trust = OwnAuthority(folder / "tls", []).trust()
+        self._trust = OwnAuthority(new_authority(), folder / "tls", []).trust()
         self.use_token("the-operator")
 
     def listen(self):

@@ -8,7 +8,7 @@ import shutil
 import psutil
 import pytest
 
-from emberfl_aggregator.store.database import Database
+from emberfl_aggregator.store.database import open_sqlite
 from emberfl_aggregator.store.tables import ParticipantRow
 from emberfl_cli.local import LocalAgent
 from tests.support.fleet import Fleet, events, run, wait_for
@@ -72,7 +72,7 @@ def test_a_draining_battery_saves_pauses_and_resumes_beside_broken_sensors(fleet
     assert {p: p.stat().st_mtime_ns for p in (agent.home, *agent.home.rglob("*"))} == as_installed
 
     fleet.aggregator.cut()
-    with Database(fleet.aggregator.state / "emberfl.db").read() as session:
+    with open_sqlite(fleet.aggregator.state / "emberfl.db").read() as session:
         measured = session.get_one(ParticipantRow, ("job", "a"))
     assert 0 < measured.joules_per_step < 10 * 4 * measured.step_seconds
 

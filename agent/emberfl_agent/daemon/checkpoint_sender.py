@@ -62,7 +62,7 @@ class CheckpointSender:
         device, assignment = self._device, self._progress().assignment
 
         async def attempt() -> Plan:
-            await device.transfers.upload(assignment, checkpoint.sha256, file)
+            await device.transfers.upload(assignment, checkpoint.sha256, file, is_checkpoint=True)
             note = CheckpointNote(
                 checkpoint=checkpoint, progress=self._progress(), telemetry=device.telemetry()
             )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -30,6 +31,8 @@ _NOT_YET_VALID, _EXPIRED = 9, 10  # OpenSSL's X509_V_ERR_CERT_* codes
 
 class UnreachableError(Exception):
     """No answer came from the aggregator itself, so the same call is worth making again."""
+
+    retry_after = 0.0  # seconds, if the aggregator has asked for them
 
 
 class RefusedError(Exception):
@@ -72,7 +75,7 @@ class Link:
         """Try for ever. Full jitter keeps a fleet from coming back all at once."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(UnreachableError),
-            wait=tenacity.wait_random_exponential(multiplier=0.25, max=LONGEST_BACKOFF),
+            wait=backoff,
             before_sleep=self._note_trouble,
             sleep=self._sleep,
         )
@@ -148,6 +151,8 @@ class Link:
                 # a transfer its own, longer wait, and later calls a dead idle connection each.
                 self._client = self._new_client()
                 await client.aclose()
+            if isinstance(error, UnreachableError):
+                raise
             raise UnreachableError(_cause(error)) from error
 
     def _new_client(self) -> httpx.AsyncClient:
@@ -167,13 +172,24 @@ class Link:
             await asyncio.wait_for(self._restored.wait(), seconds)
 
 
+def backoff(attempt: tenacity.RetryCallState) -> float:
+    """A wait that the aggregator asks for is spread over as long again."""
+    asked = getattr(attempt.outcome and attempt.outcome.exception(), "retry_after", 0)
+    jittered = tenacity.wait_random_exponential(multiplier=0.25, max=LONGEST_BACKOFF)(attempt)
+    return max(jittered, min(asked, LONGEST_BACKOFF) * random.uniform(1, 2))
+
+
 async def _unexpected(reply: httpx.Response) -> Exception:
     """Only the aggregator's own refusals are final. A proxy's say nothing about the request."""
     if reply.headers.get("content-type") == PROBLEM_CONTENT_TYPE:
         with suppress(ValidationError):
             detail = Problem.model_validate_json(await reply.aread()).detail
             final = reply.is_client_error and reply.status_code not in (400, 408, 429)
-            return RefusedError(reply.status_code, detail) if final else UnreachableError(detail)
+            if final:
+                return RefusedError(reply.status_code, detail)
+            busy, wait = UnreachableError(detail), reply.headers.get("retry-after", "")
+            busy.retry_after = float(wait) if wait.isascii() and wait.isdecimal() else 0
+            return busy
     if reply.status_code == 413:
         return RefusedError(413, "a proxy limits the size of a request")
     return _foreign(reply)

@@ -31,13 +31,16 @@ class Transfers:
         """Bytes a second upwards. A link's nominal speed says little, and is 0 on WiFi."""
         return self._bytes / self._seconds if self._seconds else None
 
-    async def upload(self, assignment: str, sha256: str, file: BinaryIO) -> None:
+    async def upload(
+        self, assignment: str, sha256: str, file: BinaryIO, *, is_checkpoint: bool = False
+    ) -> None:
         """One attempt. Another, even after a reboot, sends only what the aggregator lacks."""
         path = f"/device/assignments/{assignment}/uploads"
         length = os.fstat(file.fileno()).st_size
+        metadata = f"sha256 {base64.b64encode(sha256.encode()).decode()}"
         creation = {
             "upload-length": str(length),
-            "upload-metadata": f"sha256 {base64.b64encode(sha256.encode()).decode()}",
+            "upload-metadata": metadata + ",checkpoint" * is_checkpoint,
         }
         offset = await self._offset_after("POST", path, None, creation, expect=201)
         while offset < length:

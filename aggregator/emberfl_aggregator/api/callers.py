@@ -29,7 +29,7 @@ Secret = Annotated[str, Depends(_secret)]
 
 
 def _device(aggregator: Service, secret: Secret) -> str:
-    return credentials.identify_device(aggregator, secret)
+    return credentials.identify_device(aggregator, hash_secret(secret))
 
 
 def reader(aggregator: Service, secret: Secret) -> credentials.Caller:

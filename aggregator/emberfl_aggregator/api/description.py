@@ -17,7 +17,7 @@ MEANINGS = {
     401: "No token, or not a valid one for this route",
     403: "The token may only read",
     404: "There is no such thing",
-    408: "The upload stalled",
+    408: "The request stalled",
     409: "That cannot be done in the present state",
     410: "The assignment is over",
     412: "`Tus-Resumable: 1.0.0` is missing",
@@ -25,14 +25,14 @@ MEANINGS = {
     415: f"The body is not `{TUS_CONTENT_TYPE}`",
     416: "The range begins past the end",
     422: "A value is refused",
-    503: "The database or the blob store is failing",
+    429: "Too many requests; see `Retry-After`",
+    503: "Overloaded, or the database or blob store is failing; see `Retry-After`",
     507: "The aggregator's disk is full",
 }
 # By route, beyond those that follow from its parameters, its body and its caller.
 _PARTICULAR = {
     401: "enrol",
     404: "certificate_authority submit_job",
-    408: "append_to_upload",
     409: "enrol check_in put_checkpoint put_result create_upload append_to_upload create_token "
     "download_checkpoint revoke_token submit_job update_job roll_back_job steer_job close_round "
     "extend_round steer_device",
@@ -89,7 +89,9 @@ def _complete(operation: Schema, route: RouteContext, method: str) -> None:
         401: "security" in operation,
         403: _needs_operator(route.dependant),
         404: "{" in str(route.path_format),
+        408: has_body,
         413: has_body,
+        429: True,
         422: has_body or "parameters" in operation,
         503: name != "health",
         507: method not in ("get", "head", "options"),

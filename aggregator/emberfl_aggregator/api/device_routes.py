@@ -1,22 +1,16 @@
-"""The calls that an agent makes, apart from transfers."""
-
-import asyncio
-from contextlib import suppress
+"""The calls that an agent makes, apart from check-ins and transfers."""
 
 from fastapi import APIRouter
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 
 from emberfl_aggregator.api.callers import Device, Service
-from emberfl_aggregator.service import check_ins, deliveries, enrolment
+from emberfl_aggregator.service import deliveries, enrolment
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_shared.fields import Name
 from emberfl_shared.protocol import (
-    CheckIn,
     CheckpointNote,
     Enrolment,
     Failure,
-    Orders,
     Plan,
     ProgressNote,
     Result,
@@ -36,19 +30,6 @@ async def certificate_authority(aggregator: Service) -> str:
 @router.post("/enrolment", status_code=204)
 def enrol(aggregator: Service, message: Enrolment) -> None:
     enrolment.enrol(aggregator, message)
-
-
-@router.post("/device/check-in", response_model_exclude_defaults=True)
-async def check_in(aggregator: Service, device: Device, message: CheckIn) -> Orders:
-    """Held until the device's orders change, or its next check-in is due."""
-    with aggregator.wakeups.listen(device) as woken:
-        if news := await run_in_threadpool(check_ins.check_in, aggregator, device, message):
-            return news
-        working = message.progress and not message.pause
-        hold = aggregator.pace.heartbeat if working else aggregator.pace.idle
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(woken.wait(), min(hold, message.wait_seconds))
-    return await run_in_threadpool(check_ins.orders_for, aggregator, device)
 
 
 @router.put("/device/assignments/{assignment}/checkpoint")

@@ -11,7 +11,8 @@ from starlette.background import BackgroundTask
 from emberfl_aggregator.api.callers import Device, Service
 from emberfl_aggregator.service import downloads, promotions
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.uploads import StoredBytes, Upload
+from emberfl_aggregator.service.uploads import Upload
+from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_shared.fields import Name, Sha256
 
 ByteRange = Annotated[str, Header(alias="Range")]

@@ -7,7 +7,8 @@ from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import InternalError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -18,6 +19,8 @@ from emberfl_shared.settings_file import explain
 
 log = logging.getLogger(__name__)
 
+RETRY_SECONDS = 3
+_DATABASE_AWAY = (OperationalError, InternalError, PoolTimeoutError)
 _STATUSES: dict[type[Exception], int] = {
     refusals.UnauthenticatedError: 401,
     refusals.ForbiddenError: 403,
@@ -25,6 +28,7 @@ _STATUSES: dict[type[Exception], int] = {
     refusals.ConflictError: 409,
     refusals.OverError: 410,
     refusals.TooLargeError: 413,
+    refusals.BusyError: 503,
     BadBlobError: 503,  # Damage to what a caller sent is caught earlier, so this is our own store.
     EmberError: 422,
 }
@@ -34,12 +38,14 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     # A caller's text may hold lone surrogates, which JSON in UTF-8 cannot.
     detail = detail[:2000].encode(errors="replace").decode()
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
+    if status in (503, 507):
+        headers = {"Retry-After": str(RETRY_SECONDS), **(headers or {})}
     return Response(body.model_dump_json(), status, headers, PROBLEM_CONTENT_TYPE)
 
 
 def install(app: FastAPI) -> None:
     kinds = (EmberError, RequestValidationError, HTTPException, ClientDisconnect)
-    for kind in (*kinds, OSError, OperationalError):
+    for kind in (*kinds, OSError, *_DATABASE_AWAY):
         app.add_exception_handler(kind, _respond)
     app.add_exception_handler(Exception, _apologise)
 
@@ -63,9 +69,9 @@ async def _respond(_request: Request, error: Exception) -> Response:
             return problem(400, "the request was cut short")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             status, cause = 507, "the aggregator's disk is full"
-        case OperationalError():
+        case OperationalError() | InternalError() | PoolTimeoutError():
             # A driver's message names hosts and users, and this caller may have no token.
-            log.error("the database failed: %s", error.orig)
+            log.error("the database failed: %s", getattr(error, "orig", error))
             return problem(503, "the aggregator's database failed; its log has the cause")
         case _:
             status, cause = 503, f"the aggregator's store failed: {getattr(error, 'strerror', '')}"

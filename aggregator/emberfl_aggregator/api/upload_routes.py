@@ -23,7 +23,6 @@ from emberfl_shared.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 SEGMENT_BYTES = 1 << 20
 # A device that loses power closes no connection, so a pause is reason to save what has come.
 PAUSE_SECONDS = 0.5
-STALL_SECONDS = 120.0
 
 ByteCount = Annotated[int, Header(ge=0, lt=2**63)]
 
@@ -57,16 +56,12 @@ class _Body:
 
     async def segments(self) -> AsyncIterator[bytes]:
         """Pieces worth saving. What arrived before a cut or a stall is not lost."""
-        quiet_seconds = 0.0
         while self._pending or not self._reader.done():
             arrived = self._arrived
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._ready.wait(), PAUSE_SECONDS)
-            quiet_seconds = quiet_seconds + PAUSE_SECONDS if self._arrived == arrived else 0
-            if self._pending and (quiet_seconds or self._ready.is_set()):
+            if self._pending and (self._arrived == arrived or self._ready.is_set()):
                 yield self._take()
-            elif quiet_seconds > STALL_SECONDS:
-                raise HTTPException(408, "the upload stalled")
         if not self._reader.cancelled():
             self._reader.result()
 
@@ -136,9 +131,12 @@ async def create_upload(
     upload_metadata: Annotated[str, Header()],
 ) -> Response:
     """The metadata's `sha256` names the upload, so creating it again finds it again."""
-    upload = uploads.Upload(device, assignment, _sha256_in(upload_metadata))
+    sha256, is_checkpoint = _read_metadata(upload_metadata)
+    upload = uploads.Upload(device, assignment, sha256)
     await _end_earlier_request(device, assignment)
-    offset = await run_in_threadpool(uploads.create, aggregator, upload, upload_length)
+    offset = await run_in_threadpool(
+        uploads.create, aggregator, upload, upload_length, is_checkpoint=is_checkpoint
+    )
     return _reply(201, {"Location": f"uploads/{upload.sha256}", "Upload-Offset": str(offset)})
 
 
@@ -148,9 +146,9 @@ async def upload_offset(
 ) -> Response:
     upload = uploads.Upload(device, assignment, sha256)
     await _end_earlier_request(device, assignment)
-    offset, length = await run_in_threadpool(uploads.position, aggregator, upload)
+    known = await run_in_threadpool(uploads.position, aggregator, upload)
     metadata = f"sha256 {base64.b64encode(sha256.encode()).decode()}"
-    headers = {"Upload-Offset": str(offset), "Upload-Length": str(length)}
+    headers = {"Upload-Offset": str(known.offset), "Upload-Length": str(known.length)}
     return _reply(200, headers | {"Upload-Metadata": metadata})
 
 
@@ -171,12 +169,20 @@ async def append_to_upload(
     await _end_earlier_request(device, assignment)
     _arriving[device, assignment] = body
     try:
-        offset, length = await run_in_threadpool(uploads.position, aggregator, upload)
+        known = await run_in_threadpool(uploads.position, aggregator, upload)
+        offset, length = known.offset, known.length
         uploads.require_offset(offset, upload_offset)
         async for segment in body.segments():
             if offset + len(segment) > length:
                 raise TooLargeError(f"the body runs past the upload's length of {length}")
-            await run_in_threadpool(uploads.append, aggregator, upload, offset, segment)
+            await run_in_threadpool(
+                uploads.append,
+                aggregator,
+                upload,
+                offset,
+                segment,
+                is_checkpoint=known.is_checkpoint,
+            )
             offset += len(segment)
     finally:
         del _arriving[device, assignment]
@@ -184,7 +190,8 @@ async def append_to_upload(
     return _reply(204, {"Upload-Offset": str(offset)})
 
 
-def _sha256_in(metadata: str) -> str:
+def _read_metadata(metadata: str) -> tuple[str, bool]:
+    """The SHA-256, and whether the key `checkpoint` is there."""
     try:
         pairs = dict(pair.strip().partition(" ")[::2] for pair in metadata.split(","))
         sha256 = base64.b64decode(pairs["sha256"]).decode()
@@ -192,7 +199,7 @@ def _sha256_in(metadata: str) -> str:
         sha256 = ""
     if not re.fullmatch(SHA256_PATTERN, sha256):
         raise EmberError("Upload-Metadata needs `sha256`: the content's hex digest, in base64")
-    return sha256
+    return sha256, "checkpoint" in pairs
 
 
 def _reply(status: int, headers: dict[str, str]) -> Response:

@@ -86,13 +86,6 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Outage:
-    """Time that is not charged to devices: the aggregator was down, or the job paused."""
-
-    seconds: float
-
-
-@dataclass(frozen=True)
 class Extended:
     seconds: float
 
@@ -121,9 +114,7 @@ class Close:
     reason: str
 
 
-Event = (
-    Tick | Recruited | Returned | Delivered | DeliveredLate | Failed | Outage | Extended | Forced
-)
+Event = Tick | Recruited | Returned | Delivered | DeliveredLate | Failed | Extended | Forced
 Effect = Recruit | Dismiss | Close
 
 
@@ -187,8 +178,6 @@ def apply(round_: Round, event: Event, now: float) -> Round:
             return replace(round_, late=round_.late | {device})
         case Failed(device):
             return _move(round_, [device], UNDECIDED, "failed")
-        case Outage(seconds):
-            return replace(round_, deadline_at=round_.deadline_at + seconds)
         case Extended(seconds):
             return replace(round_, deadline_at=max(round_.deadline_at, now) + seconds)
     return round_

@@ -1,59 +1,87 @@
-"""A device says how it is, and learns what to do."""
+"""Devices say how they are, and learn what to do. Many are heard in one transaction."""
 
-from sqlmodel import Session, col, delete, select, update
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlmodel import col, delete, update
 
 from emberfl_aggregator.decisions import rounds
 from emberfl_aggregator.service import (
     assignments,
     clones,
+    credentials,
+    orders,
     planning,
-    promotions,
     queries,
     round_driver,
     watching,
 )
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
-from emberfl_aggregator.store.tables import (
-    AssignmentRow,
-    DeviceRow,
-    JobRow,
-    OfferRow,
-    ParticipantRow,
-)
-from emberfl_shared.protocol import (
-    ERROR_MEANINGS,
-    PAUSE_MEANINGS,
-    Assignment,
-    CheckIn,
-    Orders,
-    Plan,
-    RemoteCheckpoint,
-)
-
-MAX_BASES = 8
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, OfferRow, ParticipantRow
+from emberfl_shared.errors import EmberError
+from emberfl_shared.protocol import ERROR_MEANINGS, PAUSE_MEANINGS, CheckIn, Orders
 
 
-def check_in(aggregator: Aggregator, name: str, message: CheckIn) -> Orders | None:
-    """Orders if they are news to the device; otherwise the caller may hold the reply."""
+@dataclass(frozen=True)
+class Call:
+    device: str
+    credential_sha256: str
+    message: CheckIn
+
+
+@dataclass(frozen=True)
+class Answer:
+    orders: Orders
+    may_hold: bool  # The device knows all that they say, and is willing to wait for news.
+
+
+def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | EmberError]:
     with aggregator.change() as change:
-        device = change.session.get_one(DeviceRow, name)
-        verdict = clones.judge(change, device, message.run)
-        if verdict == "doubtful":
-            return _orders(aggregator, change.session, name)
-        if verdict != "barred":
-            may_hold = _hear(change, device, message)
-            return None if may_hold else _orders(aggregator, change.session, name)
-    raise ConflictError(clones.REFUSAL)  # Out here, so that the clash is on record.
+        devices = queries.devices_named(change.session, [call.device for call in calls])
+        in_hand = queries.open_assignments(change.session, devices)
+        believed, refusals, appeared = set(), {}, False
+        for n, call in enumerate(calls):
+            device = devices[call.device]
+            if refusal := credentials.refusal_of(device, call.credential_sha256):
+                refusals[n] = refusal
+            elif (verdict := clones.judge(change, device, call.message.run)) == "barred":
+                refusals[n] = ConflictError(clones.REFUSAL)
+            elif verdict == "admitted":
+                believed.add(n)
+                appeared |= _hear(change, device, in_hand[device.name], call.message)
+        if appeared:
+            round_driver.sweep(change, only_wanting=True)
+        given = orders.make(aggregator, change.session, devices)
+        for call in (calls[n] for n in believed):
+            if given[call.device].assignment and not call.message.pause:
+                devices[call.device].expected_by = change.now + change.pace.silence_allowed(
+                    working=True
+                )
+    return [
+        refusals.get(n)
+        or Answer(given[call.device], n in believed and _knows(call.message, given[call.device]))
+        for n, call in enumerate(calls)
+    ]
 
 
-def _hear(change: Change, device: DeviceRow, message: CheckIn) -> bool:
-    """Whether the device knows all that its orders would say, and is willing to wait."""
+def _knows(message: CheckIn, given: Orders) -> bool:
+    in_hand = message.progress.assignment if message.progress else None
+    return (
+        message.wait_seconds > 0
+        and in_hand == (given.assignment.id if given.assignment else None)
+        and given.promotions == (message.shelf.awaited if message.shelf else [])
+    )
+
+
+def _hear(
+    change: Change, device: DeviceRow, in_hand: Sequence[AssignmentRow], message: CheckIn
+) -> bool:
+    """Whether it has just become available. For an idle device with no news, this is no query."""
     name, restarted = device.name, device.run != message.run
     resumed = device.pause is not None and message.pause is None
     appeared = restarted or resumed or device.expected_by < change.now
     planning.record_telemetry(change, device, message.telemetry, restarted=restarted)
-    in_hand = queries.open_assignments(change.session, name)
     for assignment in in_hand if restarted and device.run else ():
         _record_cut(change, assignment, device)
     if message.pause and message.pause != device.pause:
@@ -72,24 +100,7 @@ def _hear(change: Change, device: DeviceRow, message: CheckIn) -> bool:
         if resumed:
             assignment.problem = None
         _hear_about(change, assignment, device, message, restarted=restarted)
-    if appeared:
-        round_driver.sweep(change)
-
-    current = _current(change.session, name)
-    if current and not message.pause:
-        device.expected_by = change.now + change.pace.silence_allowed(working=True)
-    believed = message.progress.assignment if message.progress else None
-    awaited = message.shelf.awaited if message.shelf else []
-    return (
-        message.wait_seconds > 0
-        and believed == (current.id if current else None)
-        and promotions.lacked_by(change.session, device) == awaited
-    )
-
-
-def orders_for(aggregator: Aggregator, device: str) -> Orders:
-    with aggregator.database.read() as session:
-        return _orders(aggregator, session, device)
+    return appeared
 
 
 def set_offers(change: Change, device: str, tasks: list[str]) -> None:
@@ -140,60 +151,3 @@ def _hear_about(
             assignments.mark(assignment, "heard", change.now, assignment.step)
         round_driver.report(change, assignment, rounds.Returned(device.name))
     planning.replan(change, assignment, device)
-
-
-def _current(session: Session, device: str) -> AssignmentRow | None:
-    """Of the open assignments in running jobs: the one in hand, or else the oldest."""
-    in_hand = session.get_one(DeviceRow, device).working_on or ""
-    return session.exec(
-        select(AssignmentRow)
-        .join(JobRow)
-        .where(AssignmentRow.device == device, queries.IS_UNDECIDED, JobRow.state == "running")
-        .order_by(col(AssignmentRow.id) != in_hand, col(AssignmentRow.assigned_at))
-    ).first()
-
-
-def _has_running_job(session: Session, device: str) -> bool:
-    offered = select(OfferRow.task).where(OfferRow.device == device)
-    query = select(JobRow.name).where(JobRow.state == "running", col(JobRow.task).in_(offered))
-    return session.exec(query).first() is not None
-
-
-def _orders(aggregator: Aggregator, session: Session, device: str) -> Orders:
-    current = _current(session, device)
-    return Orders(
-        assignment=_describe(session, current, aggregator.clock()) if current else None,
-        keep=[assignment.id for assignment in queries.open_assignments(session, device)],
-        addresses=aggregator.addresses,
-        job_running=current is not None or _has_running_job(session, device),
-        heartbeat_seconds=aggregator.pace.heartbeat,
-        idle_seconds=aggregator.pace.idle,
-        promotions=promotions.lacked_by(session, session.get_one(DeviceRow, device)),
-    )
-
-
-def _describe(session: Session, assignment: AssignmentRow, now: float) -> Assignment:
-    job = session.get_one(JobRow, assignment.job)
-    spec, row = queries.spec_of(job), queries.round_of(session, assignment)
-    kept = queries.kept_models(session, job).values()
-    checkpoint = None
-    if assignment.checkpoint:
-        checkpoint = RemoteCheckpoint(step=assignment.checkpoint_step, sha256=assignment.checkpoint)
-    return Assignment(
-        id=assignment.id,
-        kind=row.kind,
-        job=job.name,
-        round=row.number,
-        attempt=assignment.attempt,
-        recipe=spec.recipe(),
-        plan=Plan.model_validate(assignment.plan),
-        seconds_left=max(0.0, row.deadline_at - now),
-        task_version=job.task_version,
-        layout_sha256=job.layout_sha256,
-        model=row.base_model,
-        frozen=job.frozen,
-        bases=[model for model in kept if model != row.base_model][:MAX_BASES],
-        provided=job.provided,
-        evaluation_samples=None if row.kind == "evaluate" else spec.evaluation_samples,
-        checkpoint=checkpoint,
-    )

@@ -1,7 +1,7 @@
 """Turns a round's results into the next model.
 
 The arithmetic runs outside any transaction. It depends on nothing but committed rows and
-immutable blobs, so after a crash at any point it runs again and gives the same bytes.
+immutable blobs, so after a crash at any point it runs again, on any replica, with the same bytes.
 """
 
 import tempfile
@@ -19,7 +19,8 @@ from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.service import deliveries, queries, round_driver, standings, uploads
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.store_faults import showing_store_faults
-from emberfl_aggregator.service.uploads import StoredBytes, Upload
+from emberfl_aggregator.service.uploads import Upload
+from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 from emberfl_shared import codec
 from emberfl_shared.errors import BadBlobError, EmberError
@@ -56,7 +57,19 @@ def close_ready_rounds(aggregator: Aggregator) -> None:
         ready = session.exec(select(RoundRow).where(RoundRow.state == "averaging")).all()
     for row in ready:
         with suppress(_OvertakenError):
-            _try_to_close(aggregator, row)
+            if row.closer == aggregator.replica or _take_over(aggregator, row):
+                _try_to_close(aggregator, row)
+
+
+def _take_over(aggregator: Aggregator, row: RoundRow) -> bool:
+    """From a replica that has gone quiet. If it is only slow, the first to commit wins."""
+    if abs(aggregator.clock() - row.watched_at) < round_driver.TAKEOVER_SECONDS:
+        return False
+    with _amending(aggregator, row) as (change, current):
+        if current.watched_at != row.watched_at:
+            return False
+        current.closer, current.watched_at = change.replica, change.now
+    return True
 
 
 def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
@@ -68,7 +81,10 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
     except _LostUpdateError as lost:
         with _amending(aggregator, row) as (change, _):
             assignment = change.session.get_one(AssignmentRow, lost.args[0])
-            deliveries.fail(change, assignment, "its update was damaged in the aggregator's store")
+            if assignment.state == "delivered":
+                deliveries.fail(
+                    change, assignment, "its update was damaged in the aggregator's store"
+                )
     except EmberError as error:
         with _amending(aggregator, row) as (change, current):
             round_driver.fail_job(change, current, str(error))
@@ -76,6 +92,8 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
 
 def _close(aggregator: Aggregator, row: RoundRow) -> None:
     with aggregator.database.read() as session:
+        if session.get_one(RoundRow, (row.job, row.number)).state != "averaging":
+            raise _OvertakenError
         job = session.get_one(JobRow, row.job)
         counted = queries.counted_in(session, row.job, row.number)
         delivered = [_delivery(aggregator, session, assignment) for assignment in counted]
@@ -124,6 +142,7 @@ def _merge(
     assert row.base_model and job.layout_sha256
 
     def contribution(delivery: _Delivery) -> Contribution:
+        assert delivery.base_model
         base = partial(models.load, job.name, delivery.base_model)
         return Contribution(
             samples=delivery.result.samples,

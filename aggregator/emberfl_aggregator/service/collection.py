@@ -1,70 +1,90 @@
 """Deletes blobs that no row needs. It works from listings, so it also finds a crash's leftovers.
 
-It runs on the thread that closes rounds, so it never sees a model whose row is still to come.
+Any replica may run it at any time.
 """
 
 import time
 from collections.abc import Collection
+from operator import methodcaller
 
 from sqlalchemy import and_
-from sqlmodel import Session, col, delete, select
+from sqlmodel import Session, col, select
 
-from emberfl_aggregator.service import events, promotions, queries, weights
+from emberfl_aggregator.service import events, promotions, queries, uploads, weights
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, SegmentRow, UploadRow
+from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, UploadRow
 from emberfl_shared.views import ENDED
 
 
 def collect(aggregator: Aggregator) -> None:
     _collect_uploads(aggregator)
     _collect_models(aggregator)
-    events.prune(aggregator)
     _collect_stale(aggregator, weights.INBOX, ())
     _collect_stale(aggregator, promotions.PROMOTED, promotions.current_hashes(aggregator))
+    events.prune(aggregator)
+
+
+def in_use(session: Session) -> list[tuple[str, str, str | None]]:
+    """The assignments that are open or still to be counted, each with its job and base model."""
+    its_round = and_(
+        col(RoundRow.job) == AssignmentRow.job, col(RoundRow.number) == AssignmentRow.round
+    )
+    query = select(AssignmentRow.id, RoundRow.job, RoundRow.base_model).join(RoundRow, its_round)
+    found = list(session.exec(query.where(queries.IS_UNDECIDED)))
+    for row in queries.unclosed_rounds(session):
+        uncounted = (AssignmentRow.job == row.job, col(AssignmentRow.counted_in) >= row.number)
+        found += session.exec(query.where(*uncounted))
+    return found
+
+
+def needed_models(session: Session, job: JobRow) -> tuple[set[str], set[str]]:
+    """The hashes of those that must stay, and of those that a device may download."""
+    kept = list(queries.kept_models(session, job).values())
+    bases = {base for _, of_job, base in in_use(session) if base and of_job == job.name}
+    pinned = {*filter(None, (job.frozen, job.initial)), *bases}
+    if job.state in ENDED:
+        return {*kept, *pinned}, set()
+    return {*kept, *pinned, *filter(None, [job.optimizer])}, {*kept[:1], *pinned}
 
 
 def _collect_stale(aggregator: Aggregator, prefix: str, needed: Collection[str]) -> None:
     """Requests write these blobs, so a young one's row may be still to come."""
-    for name in set(aggregator.blobs.children(prefix)).difference(needed):
-        key = f"{prefix}/{name}"
-        if time.time() - aggregator.blobs.written_at(key) > weights.INBOX_SECONDS:
-            aggregator.blobs.delete(key)
+    for name, written_at in aggregator.blobs.children(prefix).items():
+        if name not in needed and time.time() - written_at > weights.INBOX_SECONDS:
+            aggregator.blobs.delete(f"{prefix}/{name}")
 
 
 def _collect_uploads(aggregator: Aggregator) -> None:
-    listed = aggregator.blobs.children("uploads")  # Before the query, so that none is newer.
+    listed = {  # before the query, so that none is newer
+        name: set(aggregator.uploads.tidy(name, methodcaller("children", uploads.UPLOADS)) or ())
+        for name in aggregator.uploads.stores
+    }
     with aggregator.change() as change:
-        needed = {assignment for assignment, _ in _in_use(change.session)}
-        spent = set(change.session.exec(select(UploadRow.assignment))) - needed
-        for assignment in spent:
-            for table in (SegmentRow, UploadRow):
-                change.session.exec(delete(table).where(col(table.assignment) == assignment))
-    for assignment in set(listed) - needed:
-        aggregator.blobs.delete(f"uploads/{assignment}")
+        needed = {assignment for assignment, _, _ in in_use(change.session)}
+        for assignment in set(change.session.exec(select(UploadRow.assignment))) - needed:
+            uploads.forget_all_but(change, assignment, None)
+    for name, found in listed.items():
+        for assignment in found - needed:
+            delete = methodcaller("delete_below", f"{uploads.UPLOADS}/{assignment}")
+            aggregator.uploads.tidy(name, delete)
 
 
 def _collect_models(aggregator: Aggregator) -> None:
     with aggregator.database.read() as session:
-        bases = {base for _, base in _in_use(session) if base}
-        for job in session.exec(select(JobRow).where(~col(JobRow.collected))).all():
-            kept, ended = list(queries.kept_models(session, job).values()), job.state in ENDED
-            pinned = [*filter(None, (job.frozen, job.initial)), *bases]
-            stay = [*kept, *pinned, *([job.optimizer] if job.optimizer and not ended else [])]
-            aggregator.models.keep_only(job.name, stay, [] if ended else kept[:1] + pinned)
-            if ended:
-                aggregator.models.load.cache_clear()
-                with aggregator.change() as change:
-                    change.session.get_one(JobRow, job.name).collected = True
+        jobs = session.exec(select(JobRow).where(~col(JobRow.collected))).all()
+        needs = [needed_models(session, job) for job in jobs]
+    for job, need in zip(jobs, needs, strict=True):
+        if job.state in ENDED or aggregator.models.unneeded(job.name, *need):
+            _delete_models(aggregator, job.name)
 
 
-def _in_use(session: Session) -> list[tuple[str, str | None]]:
-    """The assignments that are open or still to be counted, each with its base model."""
-    its_round = and_(
-        col(RoundRow.job) == AssignmentRow.job, col(RoundRow.number) == AssignmentRow.round
-    )
-    query = select(AssignmentRow.id, RoundRow.base_model).join(RoundRow, its_round)
-    in_use = list(session.exec(query.where(queries.IS_UNDECIDED)))
-    for row in queries.unclosed_rounds(session):
-        uncounted = (AssignmentRow.job == row.job, col(AssignmentRow.counted_in) >= row.number)
-        in_use += session.exec(query.where(*uncounted))
-    return in_use
+def _delete_models(aggregator: Aggregator, name: str) -> None:
+    """As the one writer, since a model that is being made has a blob before it has a row."""
+    with aggregator.change() as change:
+        job = change.session.get_one(JobRow, name)
+        if queries.latest_round(change.session, name).state != "averaging":
+            for key in aggregator.models.unneeded(name, *needed_models(change.session, job)):
+                aggregator.blobs.delete(key)
+            job.collected = job.state in ENDED
+    if job.collected:
+        aggregator.models.unload(name)

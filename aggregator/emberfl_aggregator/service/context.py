@@ -1,24 +1,21 @@
 """What every service function works with."""
 
 import logging
+import secrets
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from pathlib import Path
 
 from sqlmodel import Session
 
 from emberfl_aggregator.decisions.schedule import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
 from emberfl_aggregator.service.wakeups import Wakeups
-from emberfl_aggregator.store.blobs import BlobStore
-from emberfl_aggregator.store.database import Database
 from emberfl_aggregator.store.models import ModelStore
+from emberfl_aggregator.store.stores import Stores
 from emberfl_aggregator.store.tables import EventRow
 from emberfl_shared import logs
-from emberfl_shared.durable import make_folder
 from emberfl_shared.trust import Trust
 
 log = logging.getLogger(__name__)
@@ -48,6 +45,7 @@ class Change:
     session: Session
     now: float
     pace: Pace
+    replica: str
     events: list[EventRow] = field(default_factory=list)
     wake: set[str] = field(default_factory=set)
     chores: bool = False  # a round is ready to be averaged, or blobs to be collected
@@ -78,20 +76,19 @@ class Change:
 class Aggregator:
     def __init__(
         self,
-        state: Path,
+        stores: Stores,
         addresses: list[str],
         trust: Trust,
         pace: Pace,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
     ) -> None:
-        make_folder(state)
-        self.state = state
+        self.state = stores.state
         self.addresses = addresses
         self.trust = trust
         self.pace = pace
-        self.clock = clock
-        self.database = Database(state / "emberfl.db")
-        self.blobs = BlobStore(state / "blobs")
+        self.database, self.blobs, self.uploads = stores.database, stores.blobs, stores.uploads
+        self.clock = clock or self.database.clock
+        self.replica = secrets.token_hex(4) if self.database.is_shared else "only"
         self.models = ModelStore(self.blobs)
         self.wakeups = Wakeups()
         self.stopping = False
@@ -101,9 +98,10 @@ class Aggregator:
     @contextmanager
     def change(self) -> Iterator[Change]:
         with self.database.write() as session:
-            change = Change(session, self.clock(), self.pace)
+            change = Change(session, self.clock(), self.pace, self.replica)
             yield change
             session.add_all(change.events)
+            self.database.announce(session, change.wake)
         for event in change.events:
             about = event.model_dump(include={"actor", "job", "round", "device"}, exclude_none=True)
             by = f" (by {event.actor})" if event.actor else ""

@@ -1,7 +1,9 @@
 """Who may call: operators and readers by their tokens, and devices by their credentials."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from sqlalchemy import bindparam
 from sqlmodel import col, delete, or_, select
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -9,11 +11,15 @@ from emberfl_aggregator.service import paging
 from emberfl_aggregator.service.context import Aggregator, moment
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, UnauthenticatedError
 from emberfl_aggregator.store.tables import DeviceRow, TokenRow
+from emberfl_shared.errors import EmberError
 from emberfl_shared.trust import JoinToken, fingerprint, hash_secret, new_secret
 from emberfl_shared.views import Page, TokenRequest, TokenSummary, TokenView
 
 JOIN_LIFETIME = 86_400.0
 PROFILE_TOKEN = "operator"
+_DEVICE = select(DeviceRow.name, DeviceRow.revoked, DeviceRow.credential_sha256).where(
+    DeviceRow.credential_sha256 == bindparam("sha256")
+)
 
 
 @dataclass(frozen=True)
@@ -39,18 +45,20 @@ def identify_caller(aggregator: Aggregator, token_sha256: str) -> Caller:
     return Caller(row.name, row.kind == "operator", token_sha256)
 
 
-def identify_device(aggregator: Aggregator, credential: str) -> str:
-    with aggregator.database.read() as session:
-        device = session.exec(
-            select(DeviceRow.name, DeviceRow.revoked).where(
-                DeviceRow.credential_sha256 == hash_secret(credential)
-            )
-        ).first()
-    if device is None:
-        raise UnauthenticatedError("this aggregator does not know the device; join it again")
-    if device[1]:
-        raise UnauthenticatedError("the operator has revoked this device")
-    return device[0]
+def identify_device(aggregator: Aggregator, credential_sha256: str) -> str:
+    with aggregator.database.engine.connect() as connection:
+        device = connection.execute(_DEVICE, {"sha256": credential_sha256}).first()
+    if refusal := refusal_of(device, credential_sha256):
+        raise refusal
+    assert device
+    return str(device.name)
+
+
+def refusal_of(device: Any, credential_sha256: str) -> EmberError | None:
+    """Of a device's row, or those of its columns."""
+    if device is None or device.credential_sha256 != credential_sha256:
+        return UnauthenticatedError("this aggregator does not know the device; join it again")
+    return UnauthenticatedError("the operator has revoked this device") if device.revoked else None
 
 
 def create_token(aggregator: Aggregator, actor: str, request: TokenRequest) -> TokenView:

@@ -9,7 +9,8 @@ from emberfl_aggregator.service import assignments, planning, queries, round_dri
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.store_faults import showing_store_faults
-from emberfl_aggregator.service.uploads import StoredBytes, Upload
+from emberfl_aggregator.service.uploads import Upload
+from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 from emberfl_shared import codec
 from emberfl_shared.durable import sha256_of
@@ -36,7 +37,7 @@ def accept_checkpoint(
         if note.checkpoint.step and assignment.checkpoint != upload.sha256:
             assignments.mark(assignment, "uploaded", change.now, note.checkpoint.step)
         assignment.checkpoint, assignment.checkpoint_step = upload.sha256, note.checkpoint.step
-        spent = uploads.forget_all_but(change, assignment, upload.sha256)
+        spent = uploads.forget_all_but(change, assignment.id, upload.sha256)
         plan = _plan_after(change, assignment, note)
     uploads.delete_blobs(aggregator, spent)
     return plan
@@ -168,7 +169,7 @@ def _verified(aggregator: Aggregator, upload: Upload) -> StoredBytes:
         assignment = queries.open_assignment(change.session, upload.device, upload.assignment)
         if assignment.checkpoint == upload.sha256:
             assignment.checkpoint = None
-        spent = uploads.forget_all_but(change, assignment, assignment.checkpoint)
+        spent = uploads.forget_all_but(change, assignment.id, assignment.checkpoint)
     uploads.delete_blobs(aggregator, spent)
     raise ConflictError("the upload does not match its SHA-256; send it again")
 

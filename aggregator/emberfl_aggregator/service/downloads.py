@@ -4,7 +4,8 @@ from emberfl_aggregator.service import queries, uploads
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.service.store_faults import showing_store_faults
-from emberfl_aggregator.service.uploads import StoredBytes, Upload
+from emberfl_aggregator.service.uploads import Upload
+from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow
 
 
@@ -20,8 +21,8 @@ def model(
         if base is not None and base not in queries.kept_models(session, job).values():
             raise NotFoundError("that base model is not kept")
     with showing_store_faults(aggregator, row):
-        key = aggregator.models.packed(job.name, sha256, base)
-    return StoredBytes(aggregator.blobs, [(key, aggregator.blobs.size(key) or 0)])
+        packed = Piece(MAIN, *aggregator.models.packed(job.name, sha256, base))
+    return StoredBytes(aggregator.uploads, [packed])
 
 
 def checkpoint(aggregator: Aggregator, upload: Upload) -> StoredBytes:
@@ -30,7 +31,7 @@ def checkpoint(aggregator: Aggregator, upload: Upload) -> StoredBytes:
         if assignment.checkpoint != upload.sha256:
             raise NotFoundError("the assignment has no such checkpoint")
         stored = uploads.finished(aggregator, session, upload)
-    if any(aggregator.blobs.size(key) != length for key, length in stored.parts):
+    if not all(map(aggregator.uploads.holds, stored.pieces)):
         raise NotFoundError("the blob store has lost this checkpoint")
     return stored
 

@@ -10,11 +10,11 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.service import queries, weights
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import NotFoundError
-from emberfl_aggregator.service.uploads import StoredBytes
+from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
 from emberfl_aggregator.store.tables import DeviceRow, JobRow, OfferRow, PromotionRow
 from emberfl_shared.durable import sha256_of
 from emberfl_shared.protocol import Promotion, Shelf
-from emberfl_shared.tensors import to_safetensors
+from emberfl_shared.tensors import safetensors_chunks
 from emberfl_shared.views import PromotionView
 
 PROMOTED = "promoted"
@@ -29,8 +29,10 @@ def promote(
     aggregator: Aggregator, actor: str, name: str, round_number: int | None
 ) -> PromotionView:
     number, tensors = weights.whole_model(aggregator, name, round_number)
-    content = to_safetensors(tensors)
-    promotion = Promotion(job=name, round=number, sha256=sha256_of([content]), size=len(content))
+    content = list(safetensors_chunks(tensors))
+    promotion = Promotion(
+        job=name, round=number, sha256=sha256_of(content), size=sum(map(len, content))
+    )
     aggregator.blobs.put(f"{PROMOTED}/{promotion.sha256}", content)
     with aggregator.change() as change:
         job = change.session.get_one(JobRow, name)
@@ -48,10 +50,9 @@ def promote(
     return PromotionView(**dict(promotion), held_by=sorted(holding), awaited_by=sorted(lacking))
 
 
-def lacked_by(session: Session, device: DeviceRow) -> list[Promotion]:
-    due = _due_to(session, device.name)
+def lacked_by(device: DeviceRow, due: Sequence[PromotionRow]) -> list[Promotion]:
     held = _held_by(device) if due else []
-    return [promotion for promotion in due if promotion not in held]
+    return [promotion for promotion in map(_message, due) if promotion not in held]
 
 
 def current(session: Session) -> Sequence[PromotionRow]:
@@ -75,15 +76,13 @@ def stored(aggregator: Aggregator, device: str, sha256: str) -> StoredBytes:
     key = f"{PROMOTED}/{sha256}"
     if aggregator.blobs.size(key) != promotion.size:
         raise NotFoundError(f"the store has lost the promoted model of {promotion.job!r}")
-    return StoredBytes(aggregator.blobs, [(key, promotion.size)])
+    return StoredBytes(aggregator.uploads, [Piece(MAIN, key, promotion.size)])
 
 
 def _due_to(session: Session, device: str) -> list[Promotion]:
-    if not (promoted := current(session)):
-        return []
     tasks = session.exec(select(OfferRow.task).where(OfferRow.device == device)).all()
     labels = queries.labels_of(session, device)
-    return [_message(row) for row in promoted if is_for(row, tasks, labels)]
+    return [_message(row) for row in current(session) if is_for(row, tasks, labels)]
 
 
 def _held_by(device: DeviceRow) -> list[Promotion]:

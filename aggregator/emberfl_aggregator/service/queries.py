@@ -59,10 +59,18 @@ def still_open(assignment: AssignmentRow) -> AssignmentRow:
     return assignment
 
 
-def open_assignments(session: Session, device: str) -> Sequence[AssignmentRow]:
-    """Oldest first."""
-    query = select(AssignmentRow).where(AssignmentRow.device == device, IS_UNDECIDED)
-    return session.exec(query.order_by(col(AssignmentRow.assigned_at))).all()
+def devices_named(session: Session, names: Iterable[str]) -> dict[str, DeviceRow]:
+    query = select(DeviceRow).where(col(DeviceRow.name).in_(list(names)))
+    return {device.name: device for device in session.exec(query)}
+
+
+def open_assignments(session: Session, devices: Iterable[str]) -> dict[str, list[AssignmentRow]]:
+    """By device, oldest first."""
+    found: dict[str, list[AssignmentRow]] = {name: [] for name in devices}
+    query = select(AssignmentRow).where(col(AssignmentRow.device).in_(found), IS_UNDECIDED)
+    for assignment in sorted(session.exec(query), key=lambda assignment: assignment.assigned_at):
+        found[assignment.device].append(assignment)
+    return found
 
 
 def assignments_in(session: Session, round_: RoundRow) -> Sequence[AssignmentRow]:

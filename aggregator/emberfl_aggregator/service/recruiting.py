@@ -110,8 +110,7 @@ def _rows(change: Change, job: JobRow, names: list[str]) -> list[tuple[DeviceRow
     known: dict[str, ParticipantRow] = {}
     for start in range(0, len(names), 5000):  # A statement takes only so many values.
         some = names[start : start + 5000]
-        listed = select(DeviceRow).where(col(DeviceRow.name).in_(some))
-        devices |= {device.name: device for device in change.session.exec(listed)}
+        devices |= queries.devices_named(change.session, some)
         taking_part = select(ParticipantRow).where(
             ParticipantRow.job == job.name, col(ParticipantRow.device).in_(some)
         )

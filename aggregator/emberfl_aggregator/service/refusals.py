@@ -25,3 +25,7 @@ class OverError(EmberError):
 
 class TooLargeError(EmberError):
     pass
+
+
+class BusyError(EmberError):
+    """The caller is told when to try again."""

@@ -3,19 +3,21 @@
 from dataclasses import asdict
 from typing import Any
 
-from sqlmodel import col, select
+from sqlmodel import col, select, update
 
 from emberfl_aggregator.decisions import rounds, schedule
 from emberfl_aggregator.service import assignments, late_work, queries, recruiting, watching
 from emberfl_aggregator.service.context import Change
-from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 
 # An open round notes this often that it is being watched. A longer gap, or a negative one,
 # means that the aggregator was stopped or its clock was set, and devices are not charged for it.
 WATCH_SECONDS = 5.0
 OUTAGE_SECONDS = 10.0
-# Replicas' clocks differ a little, and each would otherwise take the other's for a step back.
-CLOCK_SLACK = 2.0
+CLOCK_SLACK = 1.0  # Replicas read the database's clock a little differently.
+LONGEST_RETRY = 60.0  # of an agent that cannot reach the aggregator
+# The replica that averages a round says so every second; after this, another takes over.
+TAKEOVER_SECONDS = 4.0
 
 
 def open_next(change: Change, job: JobRow, number: int, base_model: str | None) -> None:
@@ -59,17 +61,20 @@ def drive(change: Change, row: RoundRow, event: rounds.Event, *, forgive: bool =
     if row.state != "open":
         return
     job = change.session.get_one(JobRow, row.job)
+    if job.state != "paused":
+        _forgive_outage(change, row, however_short=forgive)
     before, ids = _load(change, row)
     if job.state == "paused":
         _store(change, row, before, rounds.apply(before, event, row.watched_at), ids)
         return
-    state = rounds.apply(before, _unwatched(row, change.now, forgive_any=forgive), change.now)
-    state, effects = rounds.advance(state, event, change.now)
+    state, effects = rounds.advance(before, event, change.now)
     _store(change, row, before, state, ids)
+    wanting = False
     for effect in effects:
         if isinstance(effect, rounds.Close):
             row.state, row.reason, row.updates = "averaging", effect.reason, state.updates
             row.missed = len(state.places) - len(effect.delivered)
+            row.closer, row.watched_at = change.replica, change.now
             late_work.review(change, job, row.number)
             change.chores = True
         elif isinstance(effect, rounds.Dismiss):
@@ -77,10 +82,13 @@ def drive(change: Change, row: RoundRow, event: rounds.Event, *, forgive: bool =
                 assignment = change.session.get_one(AssignmentRow, ids[device])
                 assignments.miss(change, assignment, effect.reason)
                 assignments.tell(change, assignment, "replaced", effect.reason)
-        elif recruits := recruiting.choose(change, job, row, effect):
+        else:
+            recruits = recruiting.choose(change, job, row, effect)
             state, _ = rounds.advance(state, rounds.Recruited(recruits), change.now)
             _store(change, row, state, state, ids)
             recruiting.assign(change, job, row, recruits, ids)
+            wanting = len(recruits) < effect.count
+    row.wanting = wanting
 
 
 def report(change: Change, assignment: AssignmentRow, event: rounds.Event) -> None:
@@ -93,11 +101,19 @@ def report(change: Change, assignment: AssignmentRow, event: rounds.Event) -> No
         drive(change, queries.latest_round(change.session, assignment.job), rounds.Tick())
 
 
-def sweep(change: Change, *, forgive: bool = False) -> None:
+def sweep(change: Change, *, forgive: bool = False, only_wanting: bool = False) -> None:
     """Give every open round a tick, the one that has waited longest first."""
     query = select(RoundRow).join(JobRow).where(RoundRow.state == "open", JobRow.state == "running")
+    query = query.where(RoundRow.wanting) if only_wanting else query
     for row in change.session.exec(query.order_by(col(RoundRow.opened_at))).all():
-        drive(change, row, watching.look(change, row), forgive=forgive)
+        _forgive_outage(change, row, however_short=forgive)
+        drive(change, row, watching.look(change, row))
+
+
+def keep_claims(change: Change) -> None:
+    own = (col(RoundRow.state) == "averaging", col(RoundRow.closer) == change.replica)
+    stale = col(RoundRow.watched_at) < change.now - 1
+    change.session.exec(update(RoundRow).where(*own, stale).values(watched_at=change.now))
 
 
 def relax(change: Change, row: RoundRow) -> None:
@@ -124,11 +140,20 @@ def drop(change: Change, row: RoundRow, why: str) -> None:
     change.chores = True
 
 
-def _unwatched(row: RoundRow, now: float, *, forgive_any: bool) -> rounds.Outage:
-    gap = now - row.watched_at
-    if forgive_any or not -CLOCK_SLACK < gap < WATCH_SECONDS:
-        row.watched_at = now
-    return rounds.Outage(gap if forgive_any or not -CLOCK_SLACK < gap < OUTAGE_SECONDS else 0)
+def _forgive_outage(change: Change, row: RoundRow, *, however_short: bool) -> None:
+    gap = change.now - row.watched_at
+    if however_short or not -CLOCK_SLACK < gap < WATCH_SECONDS:
+        row.watched_at = change.now
+    if however_short or not -CLOCK_SLACK < gap < OUTAGE_SECONDS:
+        row.deadline_at += gap
+        # Devices have been backing off, and are not silent until they have had time to call.
+        backing_off = min(max(gap, 0), LONGEST_RETRY)
+        call_by = change.now + backing_off + change.pace.silence_allowed(working=True)
+        working = (AssignmentRow.job == row.job, AssignmentRow.state == "working")
+        for assignment, device in change.session.exec(
+            select(AssignmentRow, DeviceRow).join(DeviceRow).where(*working)
+        ):
+            assignment.moved_at, device.expected_by = assignment.moved_at + gap, call_by
 
 
 def _load(change: Change, row: RoundRow) -> tuple[rounds.Round, dict[str, str]]:

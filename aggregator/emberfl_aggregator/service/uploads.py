@@ -1,8 +1,9 @@
 """Uploads that resume from a byte offset. Each is named by its assignment and its SHA-256."""
 
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from operator import methodcaller
 
 import humanize
 from sqlmodel import Session, col, delete, select
@@ -10,14 +11,16 @@ from sqlmodel import Session, col, delete, select
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, TooLargeError
-from emberfl_aggregator.store.blobs import BlobStore
+from emberfl_aggregator.store.repositories import Piece, StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, SegmentRow, UploadRow
-from emberfl_shared.errors import BadBlobError
+from emberfl_shared.errors import EmberError
 from emberfl_shared.layout import MAX_MODEL_BYTES
 
+UPLOADS = "uploads"
 # A checkpoint of a bf16 model with three float32 moments is seven times the model.
 SIZE_FACTOR = 8
 SIZE_ALLOWANCE = 80 << 20  # for a task's own state, and the pinned samples
+LEAST_MEAN_SEGMENT, SPARE_SEGMENTS = 1 << 10, 1000  # Each one is a file and a row.
 
 
 @dataclass(frozen=True)
@@ -26,33 +29,8 @@ class Upload:
     assignment: str
     sha256: str
 
-    @property
-    def prefix(self) -> str:
-        return f"uploads/{self.assignment}/{self.sha256}"
 
-
-@dataclass(frozen=True)
-class StoredBytes:
-    """Blobs that read as one."""
-
-    blobs: BlobStore
-    parts: list[tuple[str, int]]  # key and length
-
-    @property
-    def length(self) -> int:
-        return sum(length for _, length in self.parts)
-
-    def stream(self, start: int = 0) -> Iterator[bytes]:
-        for key, length in self.parts:
-            if start < length:
-                try:
-                    yield from self.blobs.stream(key, start)
-                except FileNotFoundError:
-                    raise BadBlobError("a part of it is missing from the blob store") from None
-            start = max(0, start - length)
-
-
-def create(aggregator: Aggregator, upload: Upload, length: int) -> int:
+def create(aggregator: Aggregator, upload: Upload, length: int, *, is_checkpoint: bool) -> int:
     """Begin an upload, or find it again. Returns its offset."""
     with aggregator.change() as change:
         assignment = queries.open_assignment(change.session, upload.device, upload.assignment)
@@ -65,12 +43,13 @@ def create(aggregator: Aggregator, upload: Upload, length: int) -> int:
         if length > limit:
             raise TooLargeError(f"an upload for this job is at most {humanize.naturalsize(limit)}")
         # A device sends one thing at a time, so any other unfinished upload is abandoned.
-        spent = forget_all_but(change, assignment, assignment.checkpoint)
+        spent = forget_all_but(change, assignment.id, assignment.checkpoint)
         change.session.add(
             UploadRow(
                 assignment=upload.assignment,
                 sha256=upload.sha256,
                 length=length,
+                is_checkpoint=is_checkpoint,
                 created_at=change.now,
             )
         )
@@ -78,22 +57,26 @@ def create(aggregator: Aggregator, upload: Upload, length: int) -> int:
     return 0
 
 
-def position(aggregator: Aggregator, upload: Upload) -> tuple[int, int]:
-    """Offset and length."""
+def position(aggregator: Aggregator, upload: Upload) -> UploadRow:
     with aggregator.database.read() as session:
-        row = _row(session, upload)[1]
-        return row.offset, row.length
+        return _row(session, upload)[1]
 
 
-def append(aggregator: Aggregator, upload: Upload, offset: int, content: bytes) -> None:
+def append(
+    aggregator: Aggregator, upload: Upload, offset: int, content: bytes, *, is_checkpoint: bool
+) -> None:
     # A random suffix keeps a stalled request from overwriting its successor's segment.
-    key = f"{upload.prefix}/{offset}-{secrets.token_hex(4)}"
-    aggregator.blobs.put(key, content)
+    key = f"{UPLOADS}/{upload.assignment}/{offset}-{secrets.token_hex(8)}"
+    piece = aggregator.uploads.put(
+        key, content, assignment=upload.assignment, is_checkpoint=is_checkpoint
+    )
     try:
         with aggregator.change() as change:
             assignment, row = _row(change.session, upload)
             require_offset(row.offset, offset)
-            row.offset += len(content)
+            row.offset, row.segments = row.offset + len(content), row.segments + 1
+            if row.segments > SPARE_SEGMENTS + row.offset // LEAST_MEAN_SEGMENT:
+                raise TooLargeError("this upload has come in too many tiny parts")
             assignment.bytes_up += len(content)
             assignment.moved_at = change.now
             change.session.add(
@@ -101,12 +84,11 @@ def append(aggregator: Aggregator, upload: Upload, offset: int, content: bytes) 
                     assignment=upload.assignment,
                     sha256=upload.sha256,
                     offset=offset,
-                    length=len(content),
-                    key=key,
+                    **asdict(piece),
                 )
             )
-    except ConflictError:
-        aggregator.blobs.delete(key)
+    except EmberError:  # After any other failure, the row may yet have been committed.
+        delete_blobs(aggregator, [piece])
         raise
 
 
@@ -121,26 +103,28 @@ def finished(aggregator: Aggregator, session: Session, upload: Upload) -> Stored
         got = f"{row.offset} of {row.length} bytes have" if row else "nothing has"
         raise ConflictError(f"the upload is not finished: {got} arrived")
     segments = session.exec(
-        select(SegmentRow.key, SegmentRow.length)
+        select(SegmentRow.store, SegmentRow.key, SegmentRow.length)
         .where(SegmentRow.assignment == upload.assignment, SegmentRow.sha256 == upload.sha256)
         .order_by(col(SegmentRow.offset))
     )
-    return StoredBytes(aggregator.blobs, list(segments))
+    return StoredBytes(aggregator.uploads, [Piece(*segment) for segment in segments])
 
 
-def forget_all_but(change: Change, assignment: AssignmentRow, keep: str | None) -> list[Upload]:
-    """Delete rows, and return the uploads whose blobs can go once that is committed."""
-    query = select(UploadRow.sha256).where(UploadRow.assignment == assignment.id)
-    hashes = [sha256 for sha256 in change.session.exec(query) if sha256 != keep]
-    for table in (SegmentRow, UploadRow) if hashes else ():
-        spent = (col(table.assignment) == assignment.id) & col(table.sha256).in_(hashes)
-        change.session.exec(delete(table).where(spent))
-    return [Upload(assignment.device, assignment.id, sha256) for sha256 in hashes]
+def forget_all_but(change: Change, assignment: str, keep: str | None) -> list[Piece]:
+    """Delete rows, and return the blobs that can go once that is committed."""
+    segments, uploads = (
+        delete(table).where(col(table.assignment) == assignment, col(table.sha256) != (keep or ""))
+        for table in (SegmentRow, UploadRow)
+    )
+    place = (col(SegmentRow.store), col(SegmentRow.key), col(SegmentRow.length))
+    spent = [Piece(*segment) for segment in change.session.exec(segments.returning(*place))]
+    change.session.exec(uploads)
+    return spent
 
 
-def delete_blobs(aggregator: Aggregator, spent: list[Upload]) -> None:
-    for upload in spent:
-        aggregator.blobs.delete(upload.prefix)
+def delete_blobs(aggregator: Aggregator, spent: Iterable[Piece]) -> None:
+    for piece in spent:
+        aggregator.uploads.tidy(piece.store, methodcaller("delete", piece.key))
 
 
 def _row(session: Session, upload: Upload) -> tuple[AssignmentRow, UploadRow]:

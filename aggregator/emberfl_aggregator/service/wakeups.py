@@ -19,11 +19,8 @@ class Wakeups:
             if self._waiting.get(device) is waiter:
                 del self._waiting[device]
 
-    def wake(self, devices: Iterable[str]) -> None:
-        """Safe from any thread."""
-        for device in devices:
+    def wake(self, devices: Iterable[str] | None) -> None:
+        """Those devices, or with None all. Safe from any thread."""
+        for device in list(self._waiting) if devices is None else devices:
             if waiter := self._waiting.get(device):
                 waiter[0].call_soon_threadsafe(waiter[1].set)
-
-    def wake_all(self) -> None:
-        self.wake(list(self._waiting))

@@ -8,6 +8,7 @@ from sqlmodel import Session
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_aggregator.store.blobs import read
 from emberfl_aggregator.store.tables import JobRow
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.tensors import Tensors, from_safetensors
@@ -35,7 +36,7 @@ def named(aggregator: Aggregator, reference: str) -> Tensors:
         return export(aggregator, reference.removeprefix("job:"), None)
     if match := re.fullmatch(r"sha256:([0-9a-f]{64})", reference):
         try:
-            return from_safetensors(aggregator.blobs.get(f"{INBOX}/{match[1]}"))
+            return from_safetensors(read(aggregator.blobs, f"{INBOX}/{match[1]}"))
         except FileNotFoundError:
             raise EmberError("initial_weights: upload the file to /v1/weights first") from None
     raise EmberError("over REST, initial_weights is `job:NAME` or `sha256:HASH` of an upload")

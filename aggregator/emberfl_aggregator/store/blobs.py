@@ -1,23 +1,44 @@
-"""Immutable blobs in a folder, under keys such as `jobs/digits/models/<sha256>`."""
+"""Immutable blobs, under keys such as `jobs/digits/models/<sha256>`."""
 
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
-from emberfl_shared.durable import UNFINISHED_PREFIX, read_chunks, write_durably
+from emberfl_shared.durable import UNFINISHED_PREFIX, Chunk, read_chunks, write_durably
 
 
-class BlobStore:
+class BlobStore(Protocol):
+    """Every failure is an OSError, and a missing blob a FileNotFoundError."""
+
+    title: str
+
+    def put(self, key: str, content: bytes | Iterable[Chunk]) -> None:
+        """Whole or not at all, and durable once it returns."""
+
+    def stream(self, key: str, start: int = 0) -> Iterator[bytes]: ...
+
+    def size(self, key: str) -> int | None: ...
+
+    def children(self, prefix: str) -> dict[str, float]:
+        """The names one level below `prefix`, each with when it was written if it is a blob."""
+
+    def delete(self, key: str) -> None: ...
+
+    def delete_below(self, prefix: str) -> None: ...
+
+
+def read(blobs: BlobStore, key: str) -> bytes:
+    return b"".join(blobs.stream(key))
+
+
+class FolderStore:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        for unfinished in folder.rglob(f"{UNFINISHED_PREFIX}*"):
-            unfinished.unlink()
+        self._folder, self.title = folder, str(folder)
 
-    def put(self, key: str, content: bytes | Iterable[bytes]) -> None:
+    def put(self, key: str, content: bytes | Iterable[Chunk]) -> None:
         write_durably(self._folder / key, content)
-
-    def get(self, key: str) -> bytes:
-        return (self._folder / key).read_bytes()
 
     def stream(self, key: str, start: int = 0) -> Iterator[bytes]:
         return read_chunks(self._folder / key, start)
@@ -28,18 +49,21 @@ class BlobStore:
         except FileNotFoundError:
             return None
 
-    def written_at(self, key: str) -> float:
-        return (self._folder / key).stat().st_mtime
-
-    def children(self, prefix: str) -> list[str]:
-        """The names one level below `prefix`."""
-        names = (path.name for path in (self._folder / prefix).glob("*"))
-        return [name for name in names if not name.startswith(UNFINISHED_PREFIX)]
+    def children(self, prefix: str) -> dict[str, float]:
+        found = {}
+        for path in (self._folder / prefix).glob("*"):
+            with suppress(FileNotFoundError):
+                if not path.name.startswith(UNFINISHED_PREFIX):
+                    found[path.name] = path.stat().st_mtime
+        return found
 
     def delete(self, key: str) -> None:
-        """Remove a blob, or all those below a prefix."""
-        path = self._folder / key
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+        (self._folder / key).unlink(missing_ok=True)
+
+    def delete_below(self, prefix: str) -> None:
+        shutil.rmtree(self._folder / prefix, ignore_errors=True)
+
+    def drop_unfinished(self) -> None:
+        """What a crash left. Nothing else may be writing."""
+        for unfinished in self._folder.rglob(f"{UNFINISHED_PREFIX}*"):
+            unfinished.unlink()

@@ -1,53 +1,81 @@
-"""Transactions on SQLite, with one writer at a time and every commit synced."""
+"""Transactions, with one writer at a time and every commit synced. This is the SQLite form."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import alembic.command
 import alembic.config
 import alembic.util
-from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy import URL, Connection, Engine, create_engine, event
 from sqlmodel import Session
 
 from emberfl_shared.errors import EmberError
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 
+Wake = Callable[[Collection[str] | None], None]  # those devices, or with None all
+
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        path.touch(mode=0o600)  # SQLite gives its journal the same mode.
-        self.engine = create_engine(URL.create("sqlite", database=str(path)), max_overflow=-1)
-        event.listen(self.engine, "connect", _configure)
-        event.listen(self.engine, "begin", _begin)
+    is_shared = False  # between replicas
+
+    def __init__(self, engine: Engine, title: str) -> None:
+        self.engine, self.title = engine, title
+        self._snapshots = engine
         # One writer also rules out the race between a write and a WAL checkpoint that can
         # corrupt a database in SQLite before 3.51.3.
         self._writer = threading.Lock()
-        self._migrate(path)
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with Session(self.engine, autoflush=False) as session:
+        """A snapshot."""
+        with Session(self._snapshots, autoflush=False) as session:
             yield session
 
     @contextmanager
     def write(self) -> Iterator[Session]:
         with self._writer, Session(self.engine, expire_on_commit=False) as session:
+            self._exclude_replicas(session)
             yield session
             session.commit()
+
+    def clock(self) -> float:
+        return time.time()
+
+    def announce(self, session: Session, devices: Collection[str]) -> None:
+        """Tell other replicas, once the transaction commits, that these devices have news."""
+
+    def listening(self, wake: Wake) -> AbstractContextManager[None]:
+        """Hear what other replicas announce."""
+        return nullcontext()
+
+    def migrate(self) -> None:
+        with self.write() as session:
+            try:
+                alembic.command.upgrade(alembic_config(session.connection()), "head")
+            except alembic.util.CommandError as error:
+                raise EmberError(f"{self.title} was written by a newer emberfl ({error})") from None
 
     def close(self) -> None:
         self.engine.dispose()
 
-    def _migrate(self, path: Path) -> None:
-        with self.engine.begin() as connection:
-            try:
-                alembic.command.upgrade(alembic_config(connection), "head")
-            except alembic.util.CommandError as error:
-                raise EmberError(f"{path} was written by a newer emberfl ({error})") from None
+    def _exclude_replicas(self, session: Session) -> None:
+        pass
+
+
+def open_sqlite(path: Path) -> Database:
+    if not path.exists():  # Closing any descriptor of the file would drop this process's locks.
+        path.touch(mode=0o600)  # SQLite gives its journal the same mode.
+    engine = create_engine(URL.create("sqlite", database=str(path)), max_overflow=-1)
+    event.listen(engine, "connect", _configure)
+    event.listen(engine, "begin", _begin)
+    database = Database(engine, str(path))
+    database.migrate()
+    return database
 
 
 def alembic_config(connection: Connection) -> alembic.config.Config:
@@ -64,4 +92,5 @@ def _configure(connection: Any, _record: object) -> None:
 
 
 def _begin(connection: Connection) -> None:
-    connection.exec_driver_sql("BEGIN")
+    driver: Any = connection.connection.driver_connection
+    driver.execute("BEGIN")

@@ -28,6 +28,15 @@ def _large() -> Any:
     return Field(default=0, sa_type=BigInteger)
 
 
+class ConstantRow(SQLModel, table=True):
+    """Made once for a fleet: its name for its stores, and its certificate authority."""
+
+    __tablename__ = "constants"
+
+    name: str = Field(primary_key=True)
+    value: str
+
+
 class TokenRow(SQLModel, table=True):
     __tablename__ = "tokens"
 
@@ -186,6 +195,8 @@ class RoundRow(SQLModel, table=True):
     typical_work: float | None = None
     deadline_at: float
     overtime: bool = False
+    wanting: bool = False  # It has seats that no device was available for.
+    closer: str | None = None  # the replica that is averaging it
     opened_at: float
     watched_at: float  # The aggregator was up and the job running until about then.
     closed_at: float | None = None
@@ -266,6 +277,8 @@ class UploadRow(SQLModel, table=True):
     sha256: str = Field(primary_key=True)
     length: int = _large()
     offset: int = _large()
+    is_checkpoint: bool = False
+    segments: int = 0
     created_at: float
 
 
@@ -278,4 +291,5 @@ class SegmentRow(SQLModel, table=True):
     sha256: str = Field(primary_key=True)
     offset: int = Field(primary_key=True, sa_type=BigInteger)
     length: int
+    store: str
     key: str

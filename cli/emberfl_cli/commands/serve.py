@@ -1,17 +1,20 @@
 """`emberfl serve`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from emberfl_cli.commands.common import needs_extra
-from emberfl_shared.commands import EXISTING_FILE, FOLDER, log_format_option
+from emberfl_cli.commands.places import places_options
+from emberfl_shared.commands import EXISTING_FILE, log_format_option
+
+if TYPE_CHECKING:
+    from emberfl_aggregator.store.stores import Places
 
 
 @click.command()
-@click.option(
-    "--state", type=FOLDER, help="Database, blobs and keys.  [default: ~/.local/share/emberfl]"
-)
+@places_options
 @click.option("--listen", default="0.0.0.0:8470", metavar="HOST:PORT")
 @click.option(
     "--advertise",
@@ -31,7 +34,7 @@ from emberfl_shared.commands import EXISTING_FILE, FOLDER, log_format_option
 )
 @log_format_option
 def serve(
-    state: Path | None,
+    places: "Places",
     listen: str,
     advertise: tuple[str, ...],
     tls_cert: Path | None,
@@ -46,12 +49,9 @@ def serve(
         from emberfl_aggregator.certificates import OperatorCertificate
         from emberfl_aggregator.service.context import Pace
     from emberfl_shared import logs
-    from emberfl_shared.trust import default_state_folder
 
     certificate = OperatorCertificate(tls_cert, tls_key, tls_ca) if tls_cert and tls_key else None
     if certificate is None and (tls_cert or tls_key or tls_ca):
         raise click.UsageError("your own certificate needs both --tls-cert and --tls-key")
     logs.configure(log_format)
-    server.serve(
-        state or default_state_folder(), listen, list(advertise), Pace(heartbeat), certificate
-    )
+    server.serve(places, listen, list(advertise), Pace(heartbeat), certificate)

@@ -9,6 +9,12 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "constants",
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("value", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_constants")),
+    )
+    op.create_table(
         "devices",
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("credential_sha256", sa.String(), nullable=False),
@@ -236,6 +242,8 @@ def upgrade() -> None:
         sa.Column("typical_work", sa.Float(), nullable=True),
         sa.Column("deadline_at", sa.Float(), nullable=False),
         sa.Column("overtime", sa.Boolean(), nullable=False),
+        sa.Column("wanting", sa.Boolean(), nullable=False),
+        sa.Column("closer", sa.String(), nullable=True),
         sa.Column("opened_at", sa.Float(), nullable=False),
         sa.Column("watched_at", sa.Float(), nullable=False),
         sa.Column("closed_at", sa.Float(), nullable=True),
@@ -262,6 +270,7 @@ def upgrade() -> None:
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("offset", sa.BigInteger(), nullable=False),
         sa.Column("length", sa.Integer(), nullable=False),
+        sa.Column("store", sa.String(), nullable=False),
         sa.Column("key", sa.String(), nullable=False),
         sa.ForeignKeyConstraint(
             ["assignment"], ["assignments.id"], name=op.f("fk_segments_assignment")
@@ -274,6 +283,8 @@ def upgrade() -> None:
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("length", sa.BigInteger(), nullable=False),
         sa.Column("offset", sa.BigInteger(), nullable=False),
+        sa.Column("is_checkpoint", sa.Boolean(), nullable=False),
+        sa.Column("segments", sa.Integer(), nullable=False),
         sa.Column("created_at", sa.Float(), nullable=False),
         sa.ForeignKeyConstraint(
             ["assignment"], ["assignments.id"], name=op.f("fk_uploads_assignment")

@@ -1,0 +1,60 @@
+"""The options that say where a fleet's state is kept."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from emberfl_cli.commands.common import needs_extra
+from emberfl_shared.commands import FOLDER
+
+
+def places_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets them as its first argument."""
+
+    @click.option(
+        "--state",
+        type=FOLDER,
+        help="Its files; by default also database and blobs.  [default: ~/.local/share/emberfl]",
+    )
+    @click.option(
+        "--database",
+        metavar="URL",
+        envvar="EMBERFL_DATABASE",
+        show_envvar=True,
+        help="postgresql://USER:PASSWORD@HOST/NAME",
+    )
+    @click.option(
+        "--store",
+        metavar="URL",
+        envvar="EMBERFL_STORE",
+        show_envvar=True,
+        help="For models and updates: s3://BUCKET/PREFIX, or a folder.",
+    )
+    @click.option(
+        "--checkpoint-store",
+        metavar="URL",
+        multiple=True,
+        envvar="EMBERFL_CHECKPOINT_STORES",
+        show_envvar=True,
+        help="Keep checkpoints apart, here; repeatable.",
+    )
+    @functools.wraps(command)
+    def with_places(
+        state: Path | None,
+        database: str | None,
+        store: str | None,
+        checkpoint_store: tuple[str, ...],
+        **options: Any,
+    ) -> None:
+        with needs_extra("server"):
+            from emberfl_aggregator.store.stores import Places
+        from emberfl_shared.trust import default_state_folder
+
+        command(
+            Places(state or default_state_folder(), database, store, checkpoint_store), **options
+        )
+
+    return with_places

@@ -1,0 +1,84 @@
+import asyncio
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from emberfl_agent.daemon.link import UnreachableError, backoff
+from emberfl_aggregator import connections
+from emberfl_aggregator.api import batching, limits
+from emberfl_aggregator.service import uploads
+from tests.support.scripted import ok
+from tests.support.served import Served
+
+
+def test_a_caller_that_floods_is_told_when_to_return_and_others_are_served(server, monkeypatch):
+    flooding, other = server.join("a", "b")
+    monkeypatch.setattr(limits, "REQUESTS_A_WINDOW", 3)
+    monkeypatch.setattr(limits, "WINDOW_SECONDS", 1000)
+    server.restart()
+    replies = [flooding.call("GET", f"/promotions/{'0' * 64}") for _ in range(4)]
+    assert [reply.status_code for reply in replies] == [404, 404, 404, 429]
+    assert 0 < int(replies[-1].headers["retry-after"]) <= 1000
+    other.check_in()
+
+
+def test_overload_answers_with_a_retry_time(server, monkeypatch):
+    (device,) = server.join("a")
+    monkeypatch.setattr(batching, "LONGEST_QUEUE", 0)
+    reply = device.call("POST", "/check-in", json={"run": "r", "tasks": [], "telemetry": {}})
+    assert (reply.status_code, reply.headers["retry-after"]) == (503, "3")
+
+
+def test_agents_spread_their_return_over_the_wait_that_they_were_given():
+    refusal = UnreachableError()
+    refusal.retry_after = 10
+    attempt = SimpleNamespace(attempt_number=1, outcome=SimpleNamespace(exception=lambda: refusal))
+    waits = [backoff(attempt) for _ in range(200)]
+    assert 10 <= min(waits) < 12 and 18 < max(waits) <= 20
+
+
+def test_one_check_in_that_breaks_does_not_fail_its_batch():
+    def serve(numbers):
+        return [1 / number for number in numbers]
+
+    async def ask_together():
+        batcher = batching.Batcher(serve)
+        return await asyncio.gather(*map(batcher.ask, (1, 0, 2)), return_exceptions=True)
+
+    first, broken, last = asyncio.run(ask_together())
+    assert (first, type(broken), last) == (1, ZeroDivisionError, 0.5)
+
+
+def test_an_upload_in_countless_crumbs_is_refused(server, monkeypatch):
+    monkeypatch.setattr(uploads, "SPARE_SEGMENTS", 2)
+    (device,) = server.join("a")
+    server.start()
+    assignment = device.assignment()
+    ok(device.begin_upload(assignment, "0" * 64, 100))
+    statuses = [device.patch(assignment, "0" * 64, n, b"x").status_code for n in range(3)]
+    assert statuses == [204, 204, 413]
+    assert len([key for key in server.blobs() if key.startswith("uploads")]) == 2
+
+
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        (b"", b""),
+        (b"POST /v1/enrolment HT", b""),
+        (b"POST /v1/enrolment HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{", b"HTTP/1.1 408"),
+    ],
+)
+def test_a_stalled_request_is_hung_up_on(tmp_path, monkeypatch, sent, answer):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.2)
+    served = Served(tmp_path)
+    try:
+        loop = served._uvicorn.servers[0].get_loop()
+        reaper = connections.close_stalled(served._uvicorn.server_state.connections)
+        with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
+            connection.sendall(sent)
+            reaping = asyncio.run_coroutine_threadsafe(reaper, loop)
+            assert connection.makefile("rb").read()[:12] == answer
+        reaping.cancel()
+    finally:
+        served.close()
