@@ -2,12 +2,21 @@
 
 import json
 import os
+import re
+import signal
+import ssl
+import subprocess
+import sys
+from itertools import takewhile
+from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from tests.support.fleet import TASKS, run
+from tests.support.visitor import SAME_ORIGIN
 
 JOB = """
 name = "first"
@@ -101,8 +110,27 @@ def demo(*options):
     return json.loads(process.stdout)
 
 
-def test_the_demo_learns_through_its_cuts():
-    outcome = demo("--devices", 2, "--rounds", 5, "--power-cuts", 2)
+def test_the_demo_learns_through_its_cuts_and_stays_up():
+    command = [sys.executable, "-m", "emberfl_cli", "demo", "--json", "--stay"]
+    command += ["--devices", "2", "--rounds", "5", "--power-cuts", "2"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            said = "".join(takewhile(lambda line: "Ctrl-C" not in line, process.stderr))
+            links = re.findall(r"(https://\S+)/login#(\S+)", said)
+            assert len(links) == 2, said
+            (address, code), state = links[-1], Path(re.search("EMBERFL_PROFILE=(.+)", said)[1])
+            trusted = ssl.create_default_context(cafile=state / "tls" / "ca.crt")
+            with httpx.Client(
+                verify=trusted, trust_env=False, follow_redirects=True, timeout=60
+            ) as browser:
+                page = browser.post(f"{address}/login", data={"secret": code}, headers=SAME_ORIGIN)
+            assert "Finished after 5 rounds" in page.text
+        finally:
+            process.terminate()
+        outcome = json.load(process.stdout)
+    assert (process.returncode, state.exists()) == (128 + signal.SIGTERM, False)
     assert outcome["accuracy"] >= 0.9
     assert (outcome["power_cuts"], outcome["resumes"]) == (2, 2)
 

@@ -1,7 +1,7 @@
 import math
 from xml.etree import ElementTree
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from emberfl_aggregator.charts.bars import bar_chart
@@ -24,6 +24,15 @@ def test_every_value_falls_on_its_axis(values):
     scale = fitted(values)
     assert 2 <= len(scale.ticks) <= 9
     assert all(-1e-6 <= scale.share(value) <= 1 + 1e-6 for value in values + scale.ticks)
+
+
+@given(st.lists(st.floats(), max_size=5))
+@example([1.7e308, -1.7e308])
+@example([1.7e308, 1, 2, 3])
+@example([5e-324, 1e-323, 1e-320, 1])
+def test_any_metric_that_a_device_reports_can_be_drawn(values):
+    chart = line_chart({"": list(enumerate(values))}, x_label="x", y_label="y")
+    assert "nan" not in chart
 
 
 def test_text_stays_text():

@@ -1,10 +1,9 @@
 """Curves over shared axes."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from emberfl_aggregator.charts import svg
-from emberfl_aggregator.charts.scales import Scale, compact, fitted
+from emberfl_aggregator.charts.scales import LARGEST, Scale, compact, fitted
 
 Point = tuple[float, float]
 _LEFT, _WIDTH = 0.12, 0.83  # shares of the chart's width
@@ -14,9 +13,9 @@ _MOST_DOTS = 40
 
 
 def line_chart(series: Mapping[str, Sequence[Point]], *, x_label: str, y_label: str) -> str:
-    """Points are joined in the order given. Those that are not finite are left out."""
+    """Points are joined in the order given. Those that no axis could hold are left out."""
     curves = {
-        name: [point for point in points if all(map(math.isfinite, point))]
+        name: [point for point in points if all(abs(value) < LARGEST for value in point)]
         for name, points in series.items()
     }
     xs = fitted([x for points in curves.values() for x, _ in points])

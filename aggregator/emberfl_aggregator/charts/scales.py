@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+SMALLEST, LARGEST = 1e-100, 1e100  # Beyond these, the arithmetic of an axis could overflow.
 _MOST_STEPS = 6
 _SUFFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
@@ -25,12 +26,12 @@ def fitted(values: Sequence[float]) -> Scale:
     """Logarithmic if most values would otherwise crowd into the first twentieth of the axis."""
     distinct = sorted(set(values)) or [0.0]
     low, high = distinct[0], distinct[-1]
-    if low > 0 and distinct[len(distinct) // 2 - 1] * 20 < high and len(distinct) > 2:
+    if low > SMALLEST and distinct[len(distinct) // 2 - 1] * 20 < high and len(distinct) > 2:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
         powers = range(first, last + 1, math.ceil((last - first) / _MOST_STEPS))
         return Scale(10.0**first, 10.0**last, [10.0**power for power in powers], logarithmic=True)
-    if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-100):
-        low, high = min(low, 0), max(high, 0) if abs(high) > 1e-100 else 1
+    if math.isclose(low, high, rel_tol=1e-6, abs_tol=SMALLEST):
+        low, high = min(low, 0), max(high, 0) if abs(high) > SMALLEST else 1
     elif 0 < low < high / 3:
         low = 0
     step = round_step(high - low)
@@ -54,7 +55,7 @@ def compact(value: float, digits: int = 7) -> str:
     return f"{value:.{digits}g}"
 
 
-def time_unit(seconds: float) -> tuple[float, str]:
-    """A unit, in seconds and by name, for an axis of this length."""
+def time_unit(seconds: float, least: int = 4) -> tuple[float, str]:
+    """The largest unit, in seconds and by name, that fits `least` times into this length."""
     units = ((86_400, "d"), (3_600, "h"), (60, "min"))
-    return next((unit for unit in units if seconds >= 4 * unit[0]), (1, "s"))
+    return next((unit for unit in units if seconds >= least * unit[0]), (1, "s"))

@@ -41,7 +41,8 @@ async def _operator(
 
 async def _form(request: Request) -> Fields:
     """Without the fields that were left empty."""
-    return Fields(parse_qsl((await request.body()).decode(errors="replace")))
+    pairs = parse_qsl((await request.body()).decode(errors="replace"))
+    return Fields([(name, value.strip()) for name, value in pairs if value.strip()])
 
 
 Operator = Annotated[str, Depends(_operator)]

@@ -35,7 +35,7 @@ def login_page(request: Request) -> Response:
 @router.post("/login", dependencies=[Depends(same_origin)])
 def log_in(request: Request, aggregator: Service, form: Form, then: str = "") -> Response:
     try:
-        cookie = sessions.log_in(aggregator, form.get("secret", "").strip())
+        cookie = sessions.log_in(aggregator, form.get("secret", ""))
     except UnauthenticatedError as error:
         return render(request, "login.html", 401, refusal=str(error))
     sessions.log_out(aggregator, request.cookies.get(COOKIE, ""))

@@ -34,7 +34,7 @@ def ranked(metrics: Mapping[str, object]) -> list[str]:
 
 def ago(moment: datetime, now: float) -> str:
     seconds = now - moment.timestamp()
-    unit, name = time_unit(seconds)
+    unit, name = time_unit(seconds, least=1)
     return "just now" if seconds < JUST_NOW else f"{seconds // unit:,.0f} {name} ago"
 
 

@@ -81,9 +81,10 @@ def run_demo(
 
 def _stay_up(client: Client, state: Path) -> None:
     with suppress(KeyboardInterrupt):
-        render.say(f"The fleet stays up until Ctrl-C. Dashboard: {_login_link(client)}", "bold")
+        render.say(f"Dashboard: {_login_link(client)}", "bold")
         profile = shlex.quote(str(state))
-        render.say(f"Other commands reach it after: export EMBERFL_PROFILE={profile}")
+        render.say(f"Other commands reach this fleet after: export EMBERFL_PROFILE={profile}")
+        render.say("It stays up until Ctrl-C.")
         threading.Event().wait()
 
 
