@@ -1,12 +1,12 @@
 """Requests to an aggregator, and its refusals as exceptions."""
 
 import os
+import re
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -137,8 +137,8 @@ class Connection:
 
 
 def route(*segments: str | int) -> str:
-    """A path in which each name stays one segment, whatever it holds."""
+    """A path in which each name stays one segment. No other text can name anything."""
     for segment in map(str, segments):
-        if not segment or "/" in segment or not segment.isprintable() or len(segment) > 200:
-            raise RefusedError(f"nothing is named {segment[:200]!r}", 404)
-    return "".join("/" + quote(str(segment), safe="").replace(".", "%2E") for segment in segments)
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", segment):
+            raise RefusedError(f"nothing is named {segment[:100]!r}", 404)
+    return "".join(f"/{segment}" for segment in segments)

@@ -97,7 +97,10 @@ def test_a_device_is_shown_and_steered(served):
     released = served.json("device", "release", "a")
     assert (released["drained"], released["quarantined"]) == (False, False)
     assert served.emberfl("device", "revoke", "a").stderr == "Revoked a.\n"
-    assert a.call("POST", "/check-in").status_code == 401
+    assert (
+        a.call("POST", "/check-in", json={"run": "r", "tasks": [], "telemetry": {}}).status_code
+        == 401
+    )
 
 
 def test_tokens_and_what_each_may_do(served):
@@ -236,11 +239,11 @@ def test_watching_ends_with_the_job_and_fails_unless_it_finished(served):
     assert json.loads(line)["state"] == "cancelled"
 
 
-@pytest.mark.parametrize("name", ["jbo", "job/model", "..", "", "\udcff", "a\nb", "a" * 70_000])
+@pytest.mark.parametrize("name", ["jbo", "job/model", "..", "", "\udcff", "a\nb", "a" * 99])
 def test_a_wrong_name_is_one_line_on_standard_error(served, name):
     served.join("a")
     served.start()
-    result = served.emberfl("job", "show", name, "--json", status=1 if name == ".." else 5)
+    result = served.emberfl("job", "show", name, "--json", status=5)
     assert (result.stdout, len(result.stderr.splitlines())) == ("", 1)
 
 

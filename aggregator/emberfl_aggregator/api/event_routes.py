@@ -15,7 +15,7 @@ from emberfl_aggregator.api.parameters import Limit
 from emberfl_aggregator.service import credentials, events
 from emberfl_aggregator.service.refusals import UnauthenticatedError
 from emberfl_shared.fields import Name
-from emberfl_shared.views import EventView
+from emberfl_shared.views import EventFilter, EventView
 
 POLL_SECONDS = 0.5  # of the database, where every replica's events meet
 BATCH = 500
@@ -27,11 +27,11 @@ router = APIRouter(dependencies=[Depends(reader)], tags=["events"])
 
 async def _topic(
     job: Name | None = None, device: Name | None = None, audit: bool = False
-) -> events.Topic:
-    return events.Topic(job, device, audit)
+) -> EventFilter:
+    return EventFilter(job=job, device=device, audit=audit)
 
 
-Topic = Annotated[events.Topic, Depends(_topic)]
+Topic = Annotated[EventFilter, Depends(_topic)]
 
 
 @router.get("/events")

@@ -24,8 +24,8 @@ _JOB_GAUGES: dict[str, tuple[str, Reading]] = {
     "rounds_planned": ("Rounds in all.", lambda job: job.rounds_planned),
     "stalled": ("1 if its round is overdue or short of devices.", lambda job: job.stalled),
     "seconds_left": ("At the pace of its latest rounds.", lambda job: job.seconds_left),
-    "round_seconds": ("The open round's age.", lambda job: job.current and job.current.seconds),
-    "round_updates": ("Updates in the open round.", lambda j: j.current and j.current.updates),
+    "round_seconds": ("The open round's age.", lambda j: j.current.seconds if j.current else None),
+    "round_updates": ("In the open round.", lambda j: j.current.updates if j.current else None),
 }
 _JOB_COUNTERS: dict[str, tuple[str, Reading]] = {
     "uploaded_bytes": ("From devices.", lambda job: job.spent.bytes_up),

@@ -12,7 +12,7 @@ from emberfl_aggregator.service import credentials, events, fleet, fleet_views
 from emberfl_aggregator.service.paging import Window
 from emberfl_shared.fields import Name
 from emberfl_shared.settings_file import validate
-from emberfl_shared.views import DeviceAction, DeviceFilter, LabelChange, TokenRequest
+from emberfl_shared.views import DeviceAction, DeviceFilter, EventFilter, LabelChange, TokenRequest
 
 PAGE, RECENT_EVENTS = 50, 8
 
@@ -51,7 +51,7 @@ def device_page(request: Request, aggregator: Service, name: Name) -> Response:
         request,
         "device.html",
         device=fleet_views.show_device(aggregator, name),
-        events=events.list_events(aggregator, events.Topic(device=name), RECENT_EVENTS)[::-1],
+        events=events.list_events(aggregator, EventFilter(device=name), RECENT_EVENTS)[::-1],
     )
 
 

@@ -10,7 +10,7 @@ from emberfl_aggregator.dashboard.rendering import render
 from emberfl_aggregator.service import events, fleet_views, job_views
 from emberfl_aggregator.service.paging import Window
 from emberfl_shared.fields import Name
-from emberfl_shared.views import DeviceFilter
+from emberfl_shared.views import DeviceFilter, EventFilter
 
 GLANCE_JOBS, GLANCE_ROWS, PAGE = 3, 7, 50
 
@@ -28,7 +28,7 @@ def overview(request: Request, aggregator: Service) -> Response:
         troubled=fleet_views.list_devices(aggregator, troubled, Window(0, GLANCE_ROWS)).items,
         jobs=[job_views.show_job(aggregator, name, limit=0) for name in foremost.items],
         all_jobs=foremost.total,
-        events=events.list_events(aggregator, events.Topic(), GLANCE_ROWS)[::-1],
+        events=events.list_events(aggregator, EventFilter(), GLANCE_ROWS)[::-1],
     )
 
 
@@ -41,7 +41,7 @@ def event_log(
     audit: bool = False,
     before: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
 ) -> Response:
-    topic = events.Topic(job, device, audit)
+    topic = EventFilter(job=job, device=device, audit=audit)
     found = events.list_events(aggregator, topic, PAGE + 1, before=before)[::-1]
     older = found[PAGE - 1].id if len(found) > PAGE else None
     return render(

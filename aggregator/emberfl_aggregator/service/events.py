@@ -1,27 +1,18 @@
 """Reading the event log, whose entries with an actor are the audit trail."""
 
-from dataclasses import dataclass
-
 from sqlmodel import col, delete, func, select
 
 from emberfl_aggregator.service.context import Aggregator, moment
 from emberfl_aggregator.store.tables import EventRow
-from emberfl_shared.views import EventView
+from emberfl_shared.views import EventFilter, EventView
 
 KEPT_EVENTS = 100_000
 PRUNE_BATCH = 1_000
 
 
-@dataclass(frozen=True)
-class Topic:
-    job: str | None = None
-    device: str | None = None
-    audit: bool = False
-
-
 def list_events(
     aggregator: Aggregator,
-    topic: Topic,
+    topic: EventFilter,
     limit: int,
     after: int | None = None,
     before: int | None = None,

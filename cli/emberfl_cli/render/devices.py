@@ -35,9 +35,9 @@ def tally(states: Mapping[DeviceState, int], in_trouble: int) -> str:
 
 def detail(device: DeviceDetail) -> list[str]:
     supply = {True: "on mains", False: "on battery", None: None}[device.on_mains]
-    power = (_battery(device), supply, device.celsius is not None and f"{device.celsius} C")
+    power = (_battery(device), supply, None if device.celsius is None else f"{device.celsius} C")
     interval = f"every {words.counted(device.interval, 'step')}" if device.interval else "never"
-    miss = device.miss_probability
+    miss, cuts = device.miss_probability, words.counted(device.power_cuts, "power cut")
     lines = facts(
         [
             ("Name", device.name),
@@ -49,7 +49,7 @@ def detail(device: DeviceDetail) -> list[str]:
             ("Labels", ", ".join(device.labels)),
             ("Power", ", ".join(filter(None, power))),
             ("Link", _link(device)),
-            ("Faults", f"{device.faults:,}, with {words.counted(device.power_cuts, 'power cut')}"),
+            ("Faults", f"{device.faults:,} ({cuts})" if device.faults else "none"),
             ("Job", device.job if device.step is None else f"{device.job}, at step {device.step}"),
             ("Checkpoints", device.interval_reason and f"{interval}: {device.interval_reason}"),
             ("Miss chance", None if miss is None else f"{miss:.0%}"),

@@ -18,19 +18,17 @@ NARROWEST_WRAP = 24
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> list[str]:
     """In a pipe each row is a line, with every column. A terminal is spared the empty ones."""
-    columns = [
-        [Tinted(heading, "bold"), *map(_tinted, cells)]
-        for heading, *cells in zip(headings, *rows, strict=True)
-    ]
+    columns = list(zip([Tinted(heading, "bold") for heading in headings], *rows, strict=True))
     if out.is_terminal:
-        columns = [cells for cells in columns if any(text != "-" for text, _ in cells[1:])]
+        columns = [cells for cells in columns if any(cells[1:])]
     return _aligned(columns) if columns else []
 
 
 def facts(pairs: Iterable[tuple[str, Cell]]) -> list[str]:
     """A line for each fact that has a value."""
-    known = [(Tinted(f"{name}:", None), _tinted(value)) for name, value in pairs if value]
-    return _aligned(list(zip(*known, strict=True)))
+    return _aligned(
+        list(zip(*((f"{name}:", value) for name, value in pairs if value), strict=True))
+    )
 
 
 def section(lines: list[str], title: str = "") -> list[str]:
@@ -58,17 +56,20 @@ def _tinted(cell: Cell) -> Tinted:
     return Tinted(one_line(text or "-"), colour)
 
 
-def _aligned(columns: Sequence[Sequence[Tinted]]) -> list[str]:
+def _aligned(columns: Sequence[Sequence[Cell]]) -> list[str]:
+    """A column holds few distinct values, so each is laid out once."""
     padded, indent = [], 0
     for cells in columns[:-1]:
-        # A column holds few distinct values, so each is laid out once.
-        lengths = {cell: cell_len(cell.text) for cell in set(cells)}
-        width = max(lengths.values()) + GAP
-        laid_out = {cell: paint(*cell) + " " * (width - length) for cell, length in lengths.items()}
+        shown = {cell: _tinted(cell) for cell in set(cells)}
+        width = max(cell_len(tinted.text) for tinted in shown.values()) + GAP
+        laid_out = {
+            cell: paint(*tinted) + " " * (width - cell_len(tinted.text))
+            for cell, tinted in shown.items()
+        }
         padded.append([laid_out[cell] for cell in cells])
         indent += width
     room = out.width - indent if out.is_terminal else 0
-    last = {cell: _wrapped(cell, room, indent) for cell in set(columns[-1])}
+    last = {cell: _wrapped(_tinted(cell), room, indent) for cell in set(columns[-1])}
     return list(map("".join, zip(*padded, [last[cell] for cell in columns[-1]], strict=True)))
 
 
