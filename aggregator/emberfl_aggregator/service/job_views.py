@@ -51,12 +51,14 @@ def show_job(aggregator: Aggregator, name: str, after: int = 0, limit: int = 100
         listed = queries.trained_rounds(name).where(RoundRow.number > after)
         rows = session.exec(listed.order_by(col(RoundRow.number)).limit(limit)).all()
         asked = select(ParticipantRow.asked).where(ParticipantRow.job == name)
-        fleet_size = len(queries.fleet_of(session, job))
+        fleet_size = _fleet_size(session, job)
         return JobView(
             **dict(_summary(session, job, recent, current, now)),
             spec=queries.spec_of(job),
             spent=spent_by(session, name),
-            participation=selection.participation(session.exec(asked), fleet_size),
+            participation=selection.participation(
+                session.connection().scalars(asked).all(), fleet_size
+            ),
             advice=_advice(session, job, recent, fleet_size),
             kept_rounds=sorted(queries.kept_models(session, job)),
             rounds=round_views.round_views(session, rows, now),
@@ -122,6 +124,12 @@ def spent_by(session: Session, job: str) -> Spending:
     return Spending(**totals)
 
 
+def _fleet_size(session: Session, job: JobRow) -> int:
+    if job.roster is None:
+        return paging.count(session, queries.usable_by(job))
+    return len(queries.fleet_of(session, job))
+
+
 def _recent(session: Session, job: JobRow) -> Sequence[RoundRow]:
     newest = queries.trained_rounds(job.name).order_by(col(RoundRow.number).desc())
     return session.exec(newest.limit(outlook.RECENT_ROUNDS)).all()
@@ -182,7 +190,7 @@ def _advice(
         return []
     lately = (AssignmentRow.job == job.name, AssignmentRow.round >= recent[-1].number)
     links = select(DeviceRow.bandwidth).join(ParticipantRow).where(ParticipantRow.job == job.name)
-    bandwidth = schedule.typical(session.exec(links))
+    bandwidth = schedule.typical(session.connection().scalars(links).all())
     spec, typical_work = queries.spec_of(job), watching.typical_work(session, job)
     return outlook.advice(
         spec,
