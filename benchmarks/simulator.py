@@ -3,9 +3,9 @@
     python -m benchmarks.simulator scale
     python -m benchmarks.simulator training --mnist DIR --flower VENV
 
-VENV is a virtual environment with flwr[simulation] 1.42 and the same torch; without it, Flower is
-left out. In `training` nobody fails or evaluates, and every side has the same number of workers of
-one thread. Times are medians with their ranges, and leave out round 1, which holds the start-up.
+VENV is a virtual environment with flwr[simulation] 1.42, psutil and the same torch; without it,
+Flower is left out. In `training` nobody fails or evaluates, and every side has the same number of
+workers of one thread. Times are medians with their ranges, without round 1 and its start-up.
 "Bare" is a round's steps in plain PyTorch loops, shared between that many processes at once.
 """
 
@@ -16,12 +16,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from functools import cache
 from pathlib import Path
 
 import click
 import tomli_w
 
+from benchmarks.flower.clocks import Laps
 from emberfl_simulator.pools import local_cores, local_pool
 from emberfl_simulator.runner import run_study
 from emberfl_simulator.study import runs_of
@@ -36,6 +37,7 @@ MIXED_DEVICES = {
     "restart_time": "20s",
     "faults": {"every": ["5m", "2h"], "downtime": "1m", "downtime_shape": 1},
 }
+Rounds = list[tuple[float, float]]  # seconds on the clock, and of CPU
 RAY_ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -81,30 +83,32 @@ def training(mnist: Path, flower: Path | None, rounds: int, steps: int, workers:
         if flower:
             sides["Flower"] = flower_rounds(flower, mnist, job, workers, scratch)
     sides["Bare"] = bare_rounds(mnist, job, workers)
-    print_row(("", "Round s", "Against emberfl"))
-    print_row(["---"] * 3)
-    for name, seconds in sides.items():
-        ratio = statistics.median(seconds[1:]) / statistics.median(sides["emberfl"][1:])
-        print_row((name, spread(seconds[1:]), f"{ratio:.2f}"))
+    print_row(("", "Round s", "Against emberfl", "CPU s", "Against emberfl"))
+    print_row(["---"] * 5)
+    ours = [statistics.median(times) for times in zip(*sides["emberfl"][1:], strict=True)]
+    for name, laps in sides.items():
+        cells = [name]
+        for times, our in zip(zip(*laps[1:], strict=True), ours, strict=True):
+            cells += [spread(times), f"{statistics.median(times) / our:.2f}"]
+        print_row(cells)
 
 
-def our_rounds(mnist: Path, job: dict, workers: int, scratch: Path) -> list[float]:
+def our_rounds(mnist: Path, job: dict, workers: int, scratch: Path) -> Rounds:
     scenario = {
-        "job": job | {"task": "mnist", "final_evaluation": False},
+        "job": job | {"task": "mnist", "final_evaluation": False, "late_rounds": 0},
         "devices": [{"count": PAPER_DEVICES, "step_time": 1}],
         "training": {"data": str(mnist), "evaluation_samples": 0},
     }
-    moments = [time.monotonic()]
+    laps = Laps()
+    laps()
     with local_pool(workers) as pool:
-        (result,) = run_study(
-            runs_of(scenario), scratch, pool, workers, lambda _: moments.append(time.monotonic())
-        )
+        (result,) = run_study(runs_of(scenario), scratch, pool, workers, laps)
     if result.failed or result.assignments != job["rounds"] * job["devices_per_round"]:
         raise SystemExit("emberfl did not train every device")
-    return [end - start for start, end in pairwise(moments)]
+    return laps.seconds()
 
 
-def flower_rounds(venv: Path, mnist: Path, job: dict, workers: int, scratch: Path) -> list[float]:
+def flower_rounds(venv: Path, mnist: Path, job: dict, workers: int, scratch: Path) -> Rounds:
     import torch
 
     from benchmarks.flower.launch import Deployment
@@ -120,20 +124,23 @@ def flower_rounds(venv: Path, mnist: Path, job: dict, workers: int, scratch: Pat
     return json.loads(report.read_text())
 
 
-def bare_rounds(mnist: Path, job: dict, workers: int) -> list[float]:
+def bare_rounds(mnist: Path, job: dict, workers: int) -> Rounds:
     steps = job["steps"] * job["devices_per_round"] // workers
+    laps = Laps()
+    laps()
     with local_pool(workers) as pool:
-        running = [pool.submit(_bare_share, mnist, job["rounds"], steps) for _ in range(workers)]
-        return [max(shares) for shares in zip(*(each.result() for each in running), strict=True)]
+        for _ in range(job["rounds"]):
+            laps(*pool.map(_bare_share, [mnist] * workers, [steps] * workers))
+    return laps.seconds()
 
 
-def _bare_share(mnist: Path, rounds: int, steps: int) -> list[float]:
-    from benchmarks.training import milliseconds
-
+def _bare_share(mnist: Path, steps: int) -> None:
     loop = _bare_loop(mnist)
-    return [steps * milliseconds(loop.step, steps) / 1000 for _ in range(rounds)]
+    for _ in range(steps):
+        loop.step()
 
 
+@cache
 def _bare_loop(mnist: Path):
     import torch
 

@@ -5,14 +5,13 @@
 
 import json
 import os
-import time
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from clocks import Laps
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
@@ -53,14 +52,12 @@ def serve(grid: Grid, _: Context) -> None:
         min_train_nodes=cohort,
         train_metrics_aggr_fn=lambda replies, _: MetricRecord({"updates": len(replies)}),
     )
-    moments: list[float] = []
+    laps = Laps()
     first = ArrayRecord(loaded()[0].state_dict())
-    result = strategy.start(
-        grid, first, SETTINGS["rounds"], evaluate_fn=lambda *_: moments.append(time.monotonic())
-    )
+    result = strategy.start(grid, first, SETTINGS["rounds"], evaluate_fn=laps)
     updates = [metrics["updates"] for metrics in result.train_metrics_clientapp.values()]
     assert updates == [cohort] * SETTINGS["rounds"], updates
-    Path(SETTINGS["report"]).write_text(json.dumps([end - at for at, end in pairwise(moments)]))
+    Path(SETTINGS["report"]).write_text(json.dumps(laps.seconds()))
 
 
 def main() -> None:
