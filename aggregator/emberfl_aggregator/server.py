@@ -3,17 +3,15 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import socket
 import ssl
-from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
 from pydantic import ValidationError
 
-from emberfl_aggregator import addresses, connections
+from emberfl_aggregator import addresses, connections, process
 from emberfl_aggregator.api.app import create_app
 from emberfl_aggregator.certificates import OperatorCertificate, OwnAuthority, new_authority
 from emberfl_aggregator.service import background, credentials
@@ -89,7 +87,8 @@ def serve(
     if certificate and not advertised:
         raise EmberError("with your own certificate, --advertise an address that it names")
     state = places.state
-    _allow_many_connections()
+    process.allow_many_connections()
+    process.share_one_heap()
     with holding(state), addresses.bind(listen) as listener:
         advertised = advertised or addresses.default_addresses(listener)
         url = advertised[0] if certificate else addresses.local_url(listener)
@@ -113,13 +112,6 @@ def serve(
                 signal.signal(stop, server.handle_exit)
             server.run([listener])
         aggregator.database.close()
-
-
-def _allow_many_connections() -> None:
-    """Each device holds one open, and the usual soft limit is 1,024."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError):  # macOS has no hard limit, and refuses that as a soft one.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _write_profile(aggregator: Aggregator, path: Path, url: str) -> None:

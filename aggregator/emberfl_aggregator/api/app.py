@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
@@ -17,9 +18,11 @@ from emberfl_aggregator.api import (
     problems,
     upload_routes,
 )
+from emberfl_aggregator.api.batching import Batcher
 from emberfl_aggregator.api.limits import Limits
 from emberfl_aggregator.api.storable import storable_text
 from emberfl_aggregator.dashboard import app as dashboard
+from emberfl_aggregator.service import uploads
 from emberfl_aggregator.service.context import Aggregator
 
 
@@ -27,6 +30,7 @@ def create_app(aggregator: Aggregator) -> FastAPI:
     app = FastAPI(title="emberfl", version=version("emberfl"), openapi_url=None)
     app.state.aggregator = aggregator
     app.state.reception = check_in_routes.Reception(aggregator)
+    app.state.recording = Batcher(partial(uploads.record, aggregator))
     for routes in (
         check_in_routes,
         device_routes,

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from fastapi.concurrency import run_in_threadpool
 from sqlalchemy.exc import DBAPIError
 
 from emberfl_aggregator.service.refusals import BusyError
@@ -28,7 +27,7 @@ class Batcher(Generic[AskedT, AnswerT]):
 
     async def ask(self, request: AskedT, *, can_wait: bool = False) -> AnswerT:
         if len(self._queue) >= LONGEST_QUEUE:
-            raise BusyError("the aggregator has too many check-ins waiting")
+            raise BusyError("the aggregator has too many requests waiting")
         future: asyncio.Future[AnswerT | Exception] = asyncio.get_running_loop().create_future()
         self._queue.append((request, future))
         if self._worker is None or self._worker.done():
@@ -42,7 +41,8 @@ class Batcher(Generic[AskedT, AnswerT]):
         await asyncio.sleep(linger)
         while self._queue:
             batch, self._queue = self._queue[:LARGEST_BATCH], self._queue[LARGEST_BATCH:]
-            answers = await run_in_threadpool(self._answers, [request for request, _ in batch])
+            # Not on the requests' threads, which a rush of updates can fill.
+            answers = await asyncio.to_thread(self._answers, [request for request, _ in batch])
             for (_, future), answer in zip(batch, answers, strict=True):
                 if not future.cancelled():
                     future.set_result(answer)

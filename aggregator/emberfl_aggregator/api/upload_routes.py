@@ -20,7 +20,8 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import SHA256_PATTERN, Name, Sha256
 from emberfl_shared.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 
-SEGMENT_BYTES = 1 << 20
+# The uploads under way share this much memory; larger segments cost fewer syncs.
+BUFFER_BYTES, SMALLEST_SEGMENT, LARGEST_SEGMENT = 24 << 20, 128 << 10, 1 << 20
 # A device that loses power closes no connection, so a pause is reason to save what has come.
 PAUSE_SECONDS = 0.5
 
@@ -81,7 +82,8 @@ class _Body:
                 self._arrived += len(chunk)
             if not message.get("more_body"):
                 return
-            if self._waiting >= SEGMENT_BYTES:
+            share = BUFFER_BYTES // max(len(_arriving), 1)
+            if self._waiting >= min(max(share, SMALLEST_SEGMENT), LARGEST_SEGMENT):
                 self._ready.set()
                 self._taken.clear()
                 await self._taken.wait()
@@ -175,14 +177,15 @@ async def append_to_upload(
         async for segment in body.segments():
             if offset + len(segment) > length:
                 raise TooLargeError(f"the body runs past the upload's length of {length}")
-            await run_in_threadpool(
-                uploads.append,
+            stored = await run_in_threadpool(
+                uploads.store,
                 aggregator,
                 upload,
                 offset,
                 segment,
                 is_checkpoint=known.is_checkpoint,
             )
+            await request.app.state.recording.ask(stored)
             offset += len(segment)
     finally:
         del _arriving[device, assignment]

@@ -1,11 +1,12 @@
 """Uploads that resume from a byte offset. Each is named by its assignment and its SHA-256."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from operator import methodcaller
 
 import humanize
+from sqlalchemy import bindparam
 from sqlmodel import Session, col, delete, select
 
 from emberfl_aggregator.service import queries
@@ -21,6 +22,12 @@ UPLOADS = "uploads"
 SIZE_FACTOR = 8
 SIZE_ALLOWANCE = 80 << 20  # for a task's own state, and the pinned samples
 LEAST_MEAN_SEGMENT, SPARE_SEGMENTS = 1 << 10, 1000  # Each one is a file and a row.
+_WITH_ASSIGNMENT = (
+    select(AssignmentRow, UploadRow)
+    .join(UploadRow)
+    .where(AssignmentRow.id == bindparam("assignment"), AssignmentRow.device == bindparam("device"))
+    .where(UploadRow.sha256 == bindparam("sha256"))
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,13 @@ class Upload:
     device: str
     assignment: str
     sha256: str
+
+
+@dataclass(frozen=True)
+class Segment:
+    upload: Upload
+    offset: int
+    piece: Piece
 
 
 def create(aggregator: Aggregator, upload: Upload, length: int, *, is_checkpoint: bool) -> int:
@@ -62,34 +76,51 @@ def position(aggregator: Aggregator, upload: Upload) -> UploadRow:
         return _row(session, upload)[1]
 
 
-def append(
+def store(
     aggregator: Aggregator, upload: Upload, offset: int, content: bytes, *, is_checkpoint: bool
-) -> None:
+) -> Segment:
+    """It counts once it has been recorded."""
     # A random suffix keeps a stalled request from overwriting its successor's segment.
     key = f"{UPLOADS}/{upload.assignment}/{offset}-{secrets.token_hex(8)}"
     piece = aggregator.uploads.put(
         key, content, assignment=upload.assignment, is_checkpoint=is_checkpoint
     )
-    try:
-        with aggregator.change() as change:
-            assignment, row = _row(change.session, upload)
-            require_offset(row.offset, offset)
-            row.offset, row.segments = row.offset + len(content), row.segments + 1
-            if row.segments > SPARE_SEGMENTS + row.offset // LEAST_MEAN_SEGMENT:
-                raise TooLargeError("this upload has come in too many tiny parts")
-            assignment.bytes_up += len(content)
-            assignment.moved_at = change.now
-            change.session.add(
-                SegmentRow(
-                    assignment=upload.assignment,
-                    sha256=upload.sha256,
-                    offset=offset,
-                    **asdict(piece),
-                )
-            )
-    except EmberError:  # After any other failure, the row may yet have been committed.
-        delete_blobs(aggregator, [piece])
-        raise
+    return Segment(upload, offset, piece)
+
+
+def record(aggregator: Aggregator, segments: Sequence[Segment]) -> list[EmberError | None]:
+    """Many devices' segments in one transaction. Gives each one's refusal, if any."""
+    refusals: list[EmberError | None] = []
+    with aggregator.change() as change:
+        for segment in segments:
+            try:
+                _record(change, segment)
+                refusals.append(None)
+            except EmberError as refusal:
+                refusals.append(refusal)
+    delete_blobs(
+        aggregator, (s.piece for s, refusal in zip(segments, refusals, strict=True) if refusal)
+    )
+    return refusals
+
+
+def _record(change: Change, segment: Segment) -> None:
+    upload, piece = segment.upload, segment.piece
+    assignment, row = _row(change.session, upload)
+    require_offset(row.offset, segment.offset)
+    if row.segments >= SPARE_SEGMENTS + row.offset // LEAST_MEAN_SEGMENT:
+        raise TooLargeError("this upload has come in too many tiny parts")
+    row.offset, row.segments = row.offset + piece.length, row.segments + 1
+    assignment.bytes_up += piece.length
+    assignment.moved_at = change.now
+    change.session.add(
+        SegmentRow(
+            assignment=upload.assignment,
+            sha256=upload.sha256,
+            offset=segment.offset,
+            **asdict(piece),
+        )
+    )
 
 
 def require_offset(actual: int, claimed: int) -> None:
@@ -128,8 +159,8 @@ def delete_blobs(aggregator: Aggregator, spent: Iterable[Piece]) -> None:
 
 
 def _row(session: Session, upload: Upload) -> tuple[AssignmentRow, UploadRow]:
-    assignment = queries.open_assignment(session, upload.device, upload.assignment)
-    row = session.get(UploadRow, (upload.assignment, upload.sha256))
-    if row is None:
+    found = session.exec(_WITH_ASSIGNMENT, params=asdict(upload)).first()
+    if found is None:
+        queries.open_assignment(session, upload.device, upload.assignment)
         raise NotFoundError("there is no such upload")
-    return assignment, row
+    return queries.still_open(found[0]), found[1]
