@@ -24,7 +24,8 @@ COMPLAINT_SECONDS = 30.0
 def sweep(aggregator: Aggregator, *, forgive: bool = False) -> None:
     with aggregator.change() as change:
         round_driver.sweep(change, forgive=forgive)
-        round_driver.keep_claims(change)
+        if aggregator.database.is_shared:
+            round_driver.keep_claims(change)
 
 
 def do_chores(aggregator: Aggregator, *, collect: bool = True) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlmodel import col, delete, update
+from sqlmodel import col, delete, select, update
 
 from emberfl_aggregator.decisions import rounds
 from emberfl_aggregator.service import (
@@ -18,7 +18,13 @@ from emberfl_aggregator.service import (
 )
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, OfferRow, ParticipantRow
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    DeviceRow,
+    JobRow,
+    OfferRow,
+    ParticipantRow,
+)
 from emberfl_shared.errors import EmberError
 from emberfl_shared.protocol import ERROR_MEANINGS, PAUSE_MEANINGS, CheckIn, Orders
 
@@ -40,6 +46,7 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
     with aggregator.change() as change:
         devices = queries.devices_named(change.session, [call.device for call in calls])
         in_hand = queries.open_assignments(change.session, devices)
+        _fetch_ahead(change, [assignment for held in in_hand.values() for assignment in held])
         believed, refusals, appeared = set(), {}, False
         for n, call in enumerate(calls):
             device = devices[call.device]
@@ -63,6 +70,17 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
         or Answer(given[call.device], n in believed and _knows(call.message, given[call.device]))
         for n, call in enumerate(calls)
     ]
+
+
+def _fetch_ahead(change: Change, in_hand: Sequence[AssignmentRow]) -> None:
+    """Each later query would first write out the changes so far, a device at a time."""
+    if in_hand:
+        names, jobs = {a.device for a in in_hand}, {a.job for a in in_hand}
+        theirs = (col(ParticipantRow.device).in_(names), col(ParticipantRow.job).in_(jobs))
+        change.session.exec(select(ParticipantRow).where(*theirs)).all()
+    for assignment in in_hand:
+        change.session.get(JobRow, assignment.job)
+        queries.round_of(change.session, assignment)
 
 
 def _knows(message: CheckIn, given: Orders) -> bool:

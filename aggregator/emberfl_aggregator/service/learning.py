@@ -26,9 +26,7 @@ def hear(change: Change, device: DeviceRow, telemetry: Telemetry, *, restarted: 
     if news == FaultCounters():
         return
     silence = max(change.now - device.last_seen, 0)
-    fleet = change.session.get(FleetRow, FleetRow.ONLY) or FleetRow()
-    change.session.add(fleet)
-    for row in (device, fleet):
+    for row in (device, _fleet(change)):
         history = History.from_json(row.history)
         history = history.worked(min(news.working_seconds, silence + 2 * BATCH_SECONDS))
         for _ in range(faults):
@@ -43,6 +41,11 @@ def hear(change: Change, device: DeviceRow, telemetry: Telemetry, *, restarted: 
 
 
 def risk_of(change: Change, device: DeviceRow) -> Risk:
-    fleet = change.session.get(FleetRow, FleetRow.ONLY) or FleetRow()
-    risk = learn(History.from_json(device.history), History.from_json(fleet.history))
+    risk = learn(History.from_json(device.history), History.from_json(_fleet(change).history))
     return replace(risk, spool_loss=1.0) if device.spool_in_memory else risk
+
+
+def _fleet(change: Change) -> FleetRow:
+    if (fleet := change.session.get(FleetRow, FleetRow.ONLY)) is None:
+        change.session.add(fleet := FleetRow())
+    return fleet

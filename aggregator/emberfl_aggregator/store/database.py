@@ -20,6 +20,16 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 Wake = Callable[[Collection[str] | None], None]  # those devices, or with None all
 
 
+class _Transaction(Session):
+    """Holds on to its rows. A plain session lets them go, and fetches them again when asked."""
+
+
+@event.listens_for(_Transaction, "loaded_as_persistent")
+@event.listens_for(_Transaction, "pending_to_persistent")
+def _hold(session: Session, row: object) -> None:
+    session.info.setdefault("rows", []).append(row)
+
+
 class Database:
     is_shared = False  # between replicas
 
@@ -38,7 +48,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Session]:
-        with self._writer, Session(self.engine, expire_on_commit=False) as session:
+        with self._writer, _Transaction(self.engine, expire_on_commit=False) as session:
             self._exclude_replicas(session)
             yield session
             session.commit()
