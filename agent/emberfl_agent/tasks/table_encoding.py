@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from emberfl_agent.tasks.params import TableParams, folded
 
 MAX_WORDS = 32  # of a cell
-Floats, Codes = NDArray[np.float32], NDArray[np.int32]
+Floats = NDArray[np.float32]
+Codes = NDArray[np.int32]
 
 
 class Encoding:
@@ -38,7 +39,10 @@ class Encoding:
     def codes(self, columns: Sequence[Sequence[str]], rows: int) -> Codes:
         """`columns` has the cells of the categories and then of the words."""
         parts = [np.zeros((rows, 0), np.int32)]
-        kinds = [*self._params.categories.values(), *self._params.words.values()]
+        kinds: list[list[str] | int] = [
+            *self._params.categories.values(),
+            *self._params.words.values(),
+        ]
         for cells, kind, start in zip(columns, kinds, self._starts, strict=True):
             if isinstance(kind, list):
                 places = {folded(value): place for place, value in enumerate(kind)}

@@ -116,7 +116,7 @@ class RowReader:
             values[:, position] = [read.get(cell, np.inf) for cell in cells]
             for row in np.flatnonzero(np.isinf(values[:, position])).tolist():
                 table.skipping(rows[row][0], "a number cannot be read", f"{column}: {cells[row]!r}")
-        return values, ~np.isinf(values).any(axis=1)
+        return values, np.asarray(~np.isinf(values).any(axis=1))
 
 
 def _too_old(path: Path) -> None:

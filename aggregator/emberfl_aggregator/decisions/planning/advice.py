@@ -38,7 +38,7 @@ def advise(request: PlanRequest) -> PlanView:
 
 def _plan(request: PlanRequest, rule: str | int, saved: int, seconds_left: float) -> Plan:
     settings = request.model_dump(include={"steps", "deadline", "margin", "miss_cost"})
-    spec = JobSpec(name="plan", task="plan", checkpoint=rule, **settings)  # type: ignore[arg-type]
+    spec = JobSpec(name="plan", task="plan", checkpoint=rule, **settings)
     costs = Costs(request.step_time, request.checkpoint_time, bandwidth=math.inf)
     rate = -math.log1p(-request.fault_probability) / request.step_time
     risk = Risk.known(rate, (request.downtime,), request.restart_time)

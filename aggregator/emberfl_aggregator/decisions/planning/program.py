@@ -78,7 +78,7 @@ def _backwards(
     )
     price = moves.wasted + repeats * (model.save_price + model.upload_price * uploads)
     kernels = delays.chances(moves.delay * delays.exactly(model, repeats * model.stall))
-    rests = np.arange(1, stages + 1) * stage
+    rests = np.arange(1, stages + 1, dtype=np.float64) * stage
     finishes = delays.passing(model, rests, np.ones(stages), gaps)
     options = _finishing(model, finishes, spans)
 
@@ -122,7 +122,7 @@ def _leading_to(kernels: Floats, price: Floats) -> Callable[[Floats], Floats]:
         late = there[..., -1:]
         gains[..., CELLS - 1 :] = there[..., :-1] - late
         terms[:, :, :CELLS, :CELLS], terms[:, :, CELLS] = shifted, late
-        return weights @ terms
+        return np.asarray(weights @ terms)
 
     return outcomes
 
@@ -165,4 +165,4 @@ def _upload_gaps(model: Model) -> Floats:
         return np.zeros(1)
     steady = steady_interval(model.hazard * max(model.spool_loss, 1e-6), model.upload_price)
     parts = max(1, round(model.steps / max(steady, model.upload_time, 1)))
-    return model.steps / (parts * np.array([1.0, 2.0, 4.0]))
+    return np.array([model.steps / (parts * factor) for factor in (1, 2, 4)])
