@@ -52,7 +52,7 @@ def label(name: str, add: tuple[str, ...], remove: tuple[str, ...], as_json: boo
 @device_argument
 @json_option
 def drain(name: str, as_json: bool) -> None:
-    """Let a device finish its work, and give it no more until it is released."""
+    """Let a device finish its work, and give it no more. `release` ends that."""
     view = connect().steer_device(name, "drain")
     busy = "" if view.step is None else f" It is finishing its work for {view.job}."
     _report(view, as_json, f"Drained {name}.{busy}")
@@ -62,7 +62,7 @@ def drain(name: str, as_json: bool) -> None:
 @device_argument
 @json_option
 def quarantine(name: str, as_json: bool) -> None:
-    """Take a device's work away, and keep it out until it is released."""
+    """Take a device's work away, and keep it out. `release` ends that."""
     _report(connect().steer_device(name, "quarantine"), as_json, f"Quarantined {name}.")
 
 

@@ -36,7 +36,7 @@ WATCH_SECONDS = 1.0
 @click.option("--descending", is_flag=True)
 @stream_option
 def fleet(watch: bool, as_json: bool, **choices: object) -> None:
-    """List the devices: state, battery, link, faults and checkpoint interval."""
+    """List the devices. Each has its state, battery, link, faults and checkpoint interval."""
     from emberfl_shared.settings_file import validate
     from emberfl_shared.views import DeviceFilter
 

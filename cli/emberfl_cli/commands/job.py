@@ -121,7 +121,7 @@ def list_jobs(as_json: bool) -> None:
 @job_argument
 @json_option
 def show(name: str, as_json: bool) -> None:
-    """Show whether a job is on track, what it has spent, and its latest rounds."""
+    """Show whether a job is on track. With what it has spent, advice, and its latest rounds."""
     client = connect()
     if as_json:
         return print_json(client.job(name))
@@ -180,7 +180,7 @@ def update(name: str, as_json: bool, **changes: object) -> None:
 @yes_option
 @json_option
 def rollback(name: str, number: int, yes: bool, as_json: bool) -> None:
-    """Call the open round off, and go on from an earlier round's model."""
+    """Go on from an earlier round's model. The open round is called off."""
     confirm(f"Roll {name!r} back to round {number}? The open round's work is lost.", yes)
     _report(connect().roll_back(name, number), as_json)
 
@@ -201,7 +201,7 @@ def history(name: str, as_json: bool) -> None:
 @round_option
 @json_option
 def export(name: str, output: Path, number: int | None, as_json: bool) -> None:
-    """Write the model as a safetensors file that loads with load_state_dict."""
+    """Write the model as a safetensors file. It loads with load_state_dict."""
     from emberfl_shared.durable import read_chunks, sha256_of
 
     connect().export(name, output, number)
@@ -216,7 +216,7 @@ def export(name: str, output: Path, number: int | None, as_json: bool) -> None:
 @round_option
 @json_option
 def promote(name: str, number: int | None, as_json: bool) -> None:
-    """Place the model in models/ on every device that offers the job's task."""
+    """Send the model to the devices. It lands in models/ on each that offers the job's task."""
     view = connect().promote(name, number)
     if as_json:
         return print_json(view)

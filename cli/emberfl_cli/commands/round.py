@@ -40,7 +40,7 @@ def show(name: str, number: int | None, limit: int, as_json: bool) -> None:
 @number_argument
 @json_option
 def close(name: str, number: int | None, as_json: bool) -> None:
-    """Make the next model from the updates that are in, whatever the quorum."""
+    """Make the next model from the updates that are in. The quorum is waived."""
     client = connect()
     _report(client.close_round(name, _or_latest(client, name, number)), as_json)
 
