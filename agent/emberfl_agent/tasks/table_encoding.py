@@ -34,7 +34,7 @@ class Encoding:
         """asinh is nearly linear around the centre, and tames a long tail as a logarithm does."""
         with np.errstate(over="ignore"):
             scaled = np.arcsinh((values - self._centres) / self._spreads)
-        return np.nan_to_num(scaled, posinf=0, neginf=0).astype(np.float32)
+        return np.asarray(np.nan_to_num(scaled, posinf=0, neginf=0), np.float32)
 
     def codes(self, columns: Sequence[Sequence[str]], rows: int) -> Codes:
         """`columns` has the cells of the categories and then of the words."""
