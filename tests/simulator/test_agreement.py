@@ -34,4 +34,4 @@ def test_they_agree_on_who_delivers_and_on_the_model(fleet, tmp_path):
         return [(sorted(round_.delivered), sorted(round_.failed)) for round_ in rounds]
 
     assert outcomes(virtual.rounds) == outcomes(real.rounds) == [(["a", "b"], ["c"])]
-    assert virtual.model_sha256 == real.model_sha256
+    assert virtual.model_sha256 == real.rounds[-1].model_sha256
