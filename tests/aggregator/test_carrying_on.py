@@ -225,3 +225,15 @@ def test_contradictions_are_refused_at_submission(server, settings, reason):
     reply = server.submit(**settings)
     assert reply.status_code == 422
     assert reason in reply.json()["detail"]
+
+
+def test_a_round_too_short_for_a_check_in_still_shows_its_training(server):
+    (device,) = server.join("a")
+    server.start()
+    server.now += 3
+    ok(device.deliver(weights(1), step_seconds=0.04))
+    (lane,) = ok(server.call("GET", "/jobs/job/rounds/1")).json()["timeline"]["lanes"]
+    assert [(span["kind"], span["end"]) for span in lane["spans"]] == [
+        ("download", 1),
+        ("train", 3),
+    ]

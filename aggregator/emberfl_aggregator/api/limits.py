@@ -27,7 +27,8 @@ class Limits:
         self._requests: Counter[int] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, limit = Headers(scope=scope), _body_limit(scope["path"])
+        headers = Headers(scope=scope)
+        limit = _body_limit(scope["path"]) if "authorization" in headers else MAX_OPEN_BODY_BYTES
         app: ASGIApp = RequestBodyLimitMiddleware(self._app, limit)  # for an undeclared length
         if int(headers.get("content-length", 0)) > limit:
             app = problems.problem(413, f"the body of this request is at most {limit:,} bytes")

@@ -150,6 +150,9 @@ def _deliver(
     if summary:
         assignment.summary = summary.model_dump()
         assignment.step = change.session.get_one(JobRow, assignment.job).spec["steps"]
+        if assignment.start is None:  # It had finished before it said that it had begun.
+            began = change.now - assignment.step * (result.step_seconds or 0)
+            assignments.mark(assignment, "start", max(began, assignment.assigned_at), 0)
         planning.record_speed(change, assignment, device)
     round_driver.report(change, assignment, rounds.Delivered(assignment.device))
     change.wake.add(assignment.device)

@@ -30,7 +30,10 @@ def record_progress(change: Change, assignment: AssignmentRow, progress: Progres
         return  # Back from a cut, it has not yet looked into its spool.
     steps = change.session.get_one(JobRow, assignment.job).spec["steps"]
     if progress.start != assignment.start:
-        _record_start(change, assignment, progress.start, min(progress.started_from, steps))
+        # Word of a start can take a while, and a short round is over before it is sent.
+        since = max(progress.step - progress.started_from, 0) * (progress.step_seconds or 0)
+        at = max(change.now - since, assignment.assigned_at)
+        _record_start(change, assignment, progress.start, min(progress.started_from, steps), at)
     elif progress.saved_step > assignment.saved_step:
         assignments.mark(assignment, "checkpoint", change.now, progress.saved_step)
     if progress.step != assignment.step:
@@ -90,13 +93,15 @@ def replan(change: Change, assignment: AssignmentRow, device: DeviceRow) -> Plan
     return made
 
 
-def _record_start(change: Change, assignment: AssignmentRow, start: str | None, step: int) -> None:
+def _record_start(
+    change: Change, assignment: AssignmentRow, start: str | None, step: int, at: float
+) -> None:
     if assignment.start is None and not step:
-        assignments.mark(assignment, "start", change.now, 0)
+        assignments.mark(assignment, "start", at, 0)
     else:
         reached = max([assignment.step, *(at_step for _, _, at_step in assignment.marks[-2:])])
         assignment.rescued_steps = max(assignment.rescued_steps, step)
         assignment.redone_steps += max(reached - step, 0)
-        assignments.mark(assignment, "resume", change.now, step)
+        assignments.mark(assignment, "resume", at, step)
         assignments.tell(change, assignment, "resumed", f"resumed at step {step}")
     assignment.start = start
