@@ -11,6 +11,8 @@ READ_BYTES = 1 << 18
 
 Chunk = bytes | memoryview
 
+_unsynced: set[Path] = set()  # folders that a thread has made, or is about to
+
 
 def write_durably(path: Path, content: bytes | Iterable[Chunk]) -> None:
     """Replace `path`, which only its owner may then read."""
@@ -31,10 +33,12 @@ def write_by_hash(folder: Path, prefix: str, chunks: Iterable[Chunk]) -> Path:
 
 def make_folder(folder: Path) -> None:
     """Create a private folder and any missing parents, syncing each new name."""
-    if not folder.is_dir():
+    if not folder.is_dir() or folder in _unsynced:
         make_folder(folder.parent)
+        _unsynced.add(folder)
         folder.mkdir(mode=0o700, exist_ok=True)
-        _sync_folder(folder.parent)
+        sync_folder(folder.parent)
+        _unsynced.discard(folder)
 
 
 def read_chunks(path: Path, start: int = 0) -> Iterator[bytes]:
@@ -63,11 +67,11 @@ def _publish(folder: Path, chunks: Iterable[Chunk], name: Callable[[], str]) -> 
     except BaseException:
         Path(temporary).unlink(missing_ok=True)
         raise
-    _sync_folder(folder)  # Syncing a file does not sync its name.
+    sync_folder(folder)  # Syncing a file does not sync its name.
     return path
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)

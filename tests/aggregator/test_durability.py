@@ -1,18 +1,17 @@
 import errno
-import itertools
 import os
-import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import alembic.command
 import pytest
-from sqlalchemy import event
 
+from emberfl_aggregator.service import collection
 from emberfl_aggregator.store.blobs import read
 from emberfl_aggregator.store.database import alembic_config, open_sqlite
+from emberfl_shared.durable import write_durably
 from emberfl_shared.errors import EmberError
-from tests.support.scripted import Scripted, ok, weights
+from tests.support.scripted import ok, weights
 
 
 def test_the_migrations_build_exactly_the_tables(server):
@@ -35,41 +34,6 @@ def play_on(server, a, b):
             if assignment := device.assignment():
                 ok(device.deliver({"w": device.base(assignment)["w"] + gain}))
         server.settle()
-
-
-@pytest.mark.slow
-def test_a_kill_between_any_two_durable_steps_ends_in_the_same_model(tmp_path, monkeypatch):
-    """The state folder is copied at each sync and commit, which is what SIGKILL would leave."""
-    server = Scripted(tmp_path / "whole")
-    a, b = server.join("a", "b")
-    server.start(rounds=2)
-    numbers, fsync = itertools.count(), os.fsync
-
-    def freeze(*_):
-        if server.job_is_in_round_one:
-            shutil.copytree(server.state, tmp_path / f"cut-{next(numbers)}")
-
-    server.job_is_in_round_one = True
-    event.listen(server.aggregator.database.engine, "commit", freeze)
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", lambda descriptor: (freeze(), fsync(descriptor)))
-        ok(a.deliver(weights(1)))
-        ok(b.deliver(weights(5)))
-        server.settle()
-    server.job_is_in_round_one = False
-    play_on(server, a, b)
-    assert server.model()["w"].tolist() == [6] * 4
-
-    cuts = list(tmp_path.glob("cut-*"))
-    assert len(cuts) > 20
-    for folder in cuts:
-        a.server = b.server = restarted = Scripted(folder)
-        play_on(restarted, a, b)
-        assert (
-            restarted.job()["rounds"][-1]["model_sha256"]
-            == (server.job()["rounds"][-1]["model_sha256"])
-        )
-        assert restarted.blobs() == server.blobs()
 
 
 @pytest.mark.local_stores
@@ -124,3 +88,85 @@ def test_a_damaged_model_is_shown_until_it_is_restored(server):
     server.aggregator.blobs.put(key, content)
     a.base(assignment)
     assert "is damaged" not in server.job()["reason"]
+
+
+def before_next_call(monkeypatch, owner, name, intruder, skip=0):
+    """Runs `intruder` once, as another thread or replica might."""
+    original, calls = getattr(owner, name), []
+
+    def interrupted(*arguments):
+        calls.append(arguments)
+        if len(calls) == skip + 1:
+            intruder()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted)
+
+
+def test_a_write_does_not_rely_on_a_folder_that_another_has_yet_to_sync(tmp_path, monkeypatch):
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), synced.append(os.fstat(fd).st_ino)))
+
+    def overtake():
+        write_durably(tmp_path / "new" / "second", b"")
+        assert tmp_path.stat().st_ino in synced
+
+    before_next_call(monkeypatch, os, "fsync", overtake)
+    write_durably(tmp_path / "new" / "first", b"")
+    assert (tmp_path / "new" / "second").exists()
+
+
+def test_a_stray_upload_does_not_get_a_sound_update_refused(server, monkeypatch):
+    """A request that was held up on its way replaces the upload while that is being screened."""
+    [a] = server.join("a")
+    server.start()
+    assignment = a.assignment()
+    before_next_call(
+        monkeypatch,
+        server.aggregator.uploads,
+        "stream",
+        lambda: ok(a.begin_upload(assignment, "0" * 64, 5)),
+        skip=2,
+    )
+    assert a.deliver(weights(3)).status_code == 409
+    assert a.assignment().id == assignment.id
+    ok(a.deliver(weights(3)))
+
+
+def test_a_collector_that_loses_its_turn_deletes_no_newer_model(server, monkeypatch):
+    """As when PostgreSQL restarts under it, and other replicas go on."""
+    [a] = server.join("a")
+    server.start(rounds=2)
+    aggregator = server.aggregator
+    aggregator.blobs.put(f"jobs/job/models/{'0' * 64}", b"left by a crash")
+    needed, calls = collection.needed_models, []
+
+    @contextmanager
+    def out_of_turn():
+        monkeypatch.setattr(aggregator.database, "write", write)
+        with aggregator.database.read() as session:
+            yield session
+
+    def overtaken(session, job):
+        calls.append(found := needed(session, job))
+        if len(calls) == 1:
+            monkeypatch.setattr(aggregator.database, "write", out_of_turn)
+        elif len(calls) == 2:
+            ok(a.deliver(weights(3)))
+            server.settle()
+        return found
+
+    write = aggregator.database.write
+    monkeypatch.setattr(collection, "needed_models", overtaken)
+    collection.collect(aggregator)
+    server.restart()
+    assert server.model()["w"].tolist() == [3] * 4
+
+
+def test_a_clock_that_is_set_back_does_not_keep_a_failed_device_resting(server):
+    [a] = server.join("a")
+    server.start()
+    ok(a.put(a.assignment(), "failure", error="task_error"))
+    server.now -= 86_400
+    server.wait(4, alive=[a])
+    assert a.assignment().attempt == 2

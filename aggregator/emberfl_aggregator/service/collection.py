@@ -74,17 +74,24 @@ def _collect_models(aggregator: Aggregator) -> None:
         jobs = session.exec(select(JobRow).where(~col(JobRow.collected))).all()
         needs = [needed_models(session, job) for job in jobs]
     for job, need in zip(jobs, needs, strict=True):
-        if job.state in ENDED or aggregator.models.unneeded(job.name, *need):
-            _delete_models(aggregator, job.name)
+        listed = set(aggregator.models.unneeded(job.name, *need))
+        if listed or job.state in ENDED:
+            _delete_models(aggregator, job.name, listed, for_good=job.state in ENDED)
 
 
-def _delete_models(aggregator: Aggregator, name: str) -> None:
-    """As the one writer, since a model that is being made has a blob before it has a row."""
+def _delete_models(aggregator: Aggregator, name: str, listed: set[str], *, for_good: bool) -> None:
+    """As the one writer, since a model that is being made has a blob before it has a row.
+
+    Only what was listed beforehand goes, as a replica can lose that turn without noticing.
+    """
     with aggregator.change() as change:
         job = change.session.get_one(JobRow, name)
         if queries.latest_round(change.session, name).state != "averaging":
-            for key in aggregator.models.unneeded(name, *needed_models(change.session, job)):
+            unneeded = aggregator.models.unneeded(name, *needed_models(change.session, job))
+            for key in listed.intersection(unneeded):
                 aggregator.blobs.delete(key)
-            job.collected = job.state in ENDED
+            if for_good:
+                aggregator.blobs.settle(f"jobs/{name}/models")
+                job.collected = True
     if job.collected:
         aggregator.models.unload(name)

@@ -60,24 +60,25 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
         job = session.get_one(JobRow, assignment.job)
 
     verdict: Summary | str | None = None
-    upload = None
+    upload = stored = None
     if row.kind != "evaluate":
         if result.sha256 is None:
             verdict = "it holds no tensors"
         else:
             upload = Upload(device, assignment_id, result.sha256)
-            verdict = _screen(aggregator, job, row, result, _verified(aggregator, upload))
+            stored = _verified(aggregator, upload)
+            verdict = _screen(aggregator, job, row, result, stored)
 
     with aggregator.change() as change:
         assignment = change.session.get_one(AssignmentRow, assignment_id)
         if assignment.state == "delivered":
             return
         queries.still_open(assignment)
+        if upload and uploads.finished(aggregator, change.session, upload) != stored:
+            raise ConflictError("the upload was replaced while it was being read; send it again")
         if isinstance(verdict, str):
             fail(change, assignment, f"its update was refused: {verdict}")
         else:
-            if upload:
-                uploads.finished(aggregator, change.session, upload)
             _deliver(change, assignment, result, verdict)
     if isinstance(verdict, str):
         raise EmberError(f"the update was refused: {verdict}")

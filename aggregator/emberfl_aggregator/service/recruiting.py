@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from sqlmodel import col, select
 
-from emberfl_aggregator.decisions import candidates, rounds, selection
+from emberfl_aggregator.decisions import candidates, rounds, schedule, selection
 from emberfl_aggregator.service import learning, planning, queries
 from emberfl_aggregator.service.context import Change
 from emberfl_aggregator.store.tables import (
@@ -21,7 +21,9 @@ def choose(change: Change, job: JobRow, row: RoundRow, need: rounds.Recruit) -> 
     """Devices, each with the reason for asking it."""
     spec, session = queries.spec_of(job), change.session
     resting = select(ParticipantRow.device).where(
-        ParticipantRow.job == job.name, ParticipantRow.rests_until > change.now
+        ParticipantRow.job == job.name,
+        ParticipantRow.rests_until > change.now,
+        ParticipantRow.rests_until <= change.now + schedule.LONGEST_REST,  # The clock may go back.
     )
     willing = queries.usable_by(job).where(col(DeviceRow.name).not_in(resting))
     if job.roster is not None:

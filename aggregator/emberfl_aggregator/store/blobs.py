@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from emberfl_shared.durable import UNFINISHED_PREFIX, Chunk, read_chunks, write_durably
+from emberfl_shared.durable import UNFINISHED_PREFIX, Chunk, read_chunks, sync_folder, write_durably
 
 
 class BlobStore(Protocol):
@@ -27,6 +27,9 @@ class BlobStore(Protocol):
     def delete(self, key: str) -> None: ...
 
     def delete_below(self, prefix: str) -> None: ...
+
+    def settle(self, prefix: str) -> None:
+        """Until then a power cut may bring back what was deleted one level below `prefix`."""
 
 
 def read(blobs: BlobStore, key: str) -> bytes:
@@ -62,6 +65,10 @@ class FolderStore:
 
     def delete_below(self, prefix: str) -> None:
         shutil.rmtree(self._folder / prefix, ignore_errors=True)
+
+    def settle(self, prefix: str) -> None:
+        with suppress(FileNotFoundError):
+            sync_folder(self._folder / prefix)
 
     def drop_unfinished(self) -> None:
         """What a crash left. Nothing else may be writing."""

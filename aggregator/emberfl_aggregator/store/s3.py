@@ -66,6 +66,9 @@ class BucketStore:
             for blobs in self._bucket.list(prefix):
                 self._bucket.delete([blob["path"] for blob in blobs])
 
+    def settle(self, prefix: str) -> None:
+        pass
+
     @contextmanager
     def _as_os_errors(self) -> Iterator[None]:
         try:
