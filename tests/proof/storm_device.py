@@ -1,0 +1,182 @@
+"""A device as a script of service calls, which it yields for the storm to deliver or not."""
+
+import hashlib
+from functools import partial
+
+import numpy as np
+
+from emberfl_aggregator.service import check_ins, deliveries, downloads, uploads
+from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, OverError
+from emberfl_shared import codec
+from emberfl_shared.protocol import (
+    CheckIn,
+    CheckpointNote,
+    Failure,
+    Progress,
+    RemoteCheckpoint,
+    Result,
+    Telemetry,
+)
+from emberfl_shared.trust import hash_secret
+from tests.proof.ledger import WEIGHTS
+
+STEPS, TICK_SECONDS = 12, 8.0
+TRAINING = None  # yielded to let a tick go by
+
+
+class NoAnswerError(Exception):
+    pass
+
+
+class StormDevice:
+    def __init__(self, storm, name):
+        self.storm, self.name, self.credential = storm, name, name.ljust(32, "-")
+        self.samples = storm.random.randint(1, 5)
+        self.steps_a_tick = storm.random.choice([12, 12, 6, 4, 2, 1])
+        self.boots, self.dark_until, self.spool = 0, 0, {}
+        self.progress = self.script = self.call = None
+
+    def cut(self, until, *, wipe):
+        self.boots, self.dark_until = self.boots + 1, until
+        self.progress = self.script = None
+        self.spool = {} if wipe else self.spool
+
+    def check_in(self):
+        message = CheckIn(
+            run=f"run-{self.boots}",
+            tasks=["task"],
+            telemetry=Telemetry(power_cuts=self.boots),
+            progress=self.progress,
+        )
+        return check_ins.Call(self.name, hash_secret(self.credential), message)
+
+    def obey(self, orders):
+        assignment = orders.assignment
+        if assignment is None:
+            self.progress = self.script = None
+        elif not (self.script and self.progress.assignment == assignment.id):
+            self.progress, self.script = Progress(assignment=assignment.id), self._work(assignment)
+            self.go_on(None)
+
+    def go_on(self, reply):
+        try:
+            is_error = isinstance(reply, Exception)
+            self.call = self.script.throw(reply) if is_error else self.script.send(reply)
+        except StopIteration:
+            self.progress = self.script = None
+
+    def _work(self, assignment):
+        entry = self.storm.ledger.entry(self, assignment)
+        try:
+            if assignment.kind == "initialize":
+                layout = {"w": {"dtype": "float64", "shape": [WEIGHTS], "role": "parameter"}}
+                tensors, base = {"w": np.zeros(WEIGHTS)}, {}
+                details = {"layout": layout, "task_version": "1"}
+            else:
+                base = yield from _persist(partial(self._model, assignment))
+                yield from self._train(assignment, entry)
+                tensors = self.storm.ledger.trained(assignment, base)
+                details = {"samples": self.samples, "step_seconds": self.progress.step_seconds}
+            if not entry.sent and self.storm.happens("failures", 0.08):
+                failure = Failure(error="task_error")
+                yield from _persist(partial(self._put, deliveries.accept_failure, failure))
+                return
+            content = b"".join(codec.encode(tensors, base))
+            result = Result(sha256=_sha256(content), **details)
+            yield from _persist(partial(self._hand_in, entry, content, result))
+            entry.acknowledged = True
+        except OverError:
+            pass
+
+    def _train(self, assignment, entry):
+        step, remote = self.spool.get(assignment.id, 0), assignment.checkpoint
+        if remote and remote.step > step:
+            try:
+                content = yield from _persist(partial(self._checkpoint, assignment))
+                assert _sha256(content) == remote.sha256
+                step = remote.step
+            except NotFoundError:  # The ledger has seen to it that a newer one took its place.
+                pass
+        start = {"start": f"start-{self.boots}", "started_from": step}
+        start |= {"assignment": assignment.id, "step_seconds": TICK_SECONDS / self.steps_a_tick}
+        self.progress = Progress(step=step, saved_step=step, **start)
+        while step < STEPS:
+            yield TRAINING
+            step = self.spool[assignment.id] = min(step + self.steps_a_tick, STEPS)
+            self.progress = Progress(step=step, saved_step=step, **start)
+            if step in (4, 6, 8):
+                content = f"{assignment.id} {self.boots} {step}".encode()
+                yield from _persist(partial(self._save, step, content))
+                entry.checkpoint_step = max(entry.checkpoint_step, step)
+
+    def _model(self, assignment):
+        def download_model(aggregator):
+            stored = downloads.model(aggregator, self.name, assignment.id, assignment.model, None)
+            return codec.decode(stored.stream(), {})
+
+        return (yield download_model)
+
+    def _checkpoint(self, assignment):
+        upload = uploads.Upload(self.name, assignment.id, assignment.checkpoint.sha256)
+
+        def download_checkpoint(aggregator):
+            return b"".join(downloads.checkpoint(aggregator, upload).stream())
+
+        return (yield download_checkpoint)
+
+    def _save(self, step, content):
+        yield from self._upload(content, is_checkpoint=True)
+        checkpoint = RemoteCheckpoint(step=step, sha256=_sha256(content))
+        note = CheckpointNote(checkpoint=checkpoint, progress=self.progress, telemetry=Telemetry())
+        yield from self._put(deliveries.accept_checkpoint, note)
+
+    def _hand_in(self, entry, content, result):
+        if not (entry.sent and self.storm.random.random() < 0.5):
+            yield from self._upload(content, is_checkpoint=False)
+        entry.sent = True
+        yield from self._put(deliveries.accept_result, result)
+
+    def _put(self, accept, message):
+        yield _call(accept, self.name, self.progress.assignment, message)
+
+    def _upload(self, content, **kind):
+        upload = uploads.Upload(self.name, self.progress.assignment, _sha256(content))
+        offset = yield _call(uploads.create, upload, len(content), **kind)
+        while offset < len(content):
+            part = content[offset : offset + self.storm.random.randint(1, 4 * len(content))]
+            if self.storm.happens("damaged parts", 0.02):
+                part = bytes(byte ^ 1 for byte in part)
+            try:
+                yield _call(_append, upload, offset, part, **kind)
+            except NotFoundError as error:
+                raise ConflictError(error) from None
+            offset += len(part)
+
+
+def _append(aggregator, upload, offset, part, **kind):
+    uploads.require_offset(uploads.position(aggregator, upload).offset, offset)
+    (refusal,) = uploads.record(
+        aggregator, [uploads.store(aggregator, upload, offset, part, **kind)]
+    )
+    if refusal:
+        raise refusal
+
+
+def _call(function, *arguments, **options):
+    def call(aggregator):
+        return function(aggregator, *arguments, **options)
+
+    call.__name__ = function.__name__
+    return call
+
+
+def _persist(attempt):
+    while True:
+        try:
+            return (yield from attempt())
+        except (NoAnswerError, ConflictError):
+            pass
+
+
+def _sha256(content):
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,200 @@
+"""A real `emberfl serve` is recorded from its first start to a job's end, and cut at every sync."""
+
+import hashlib
+from contextlib import closing
+from functools import partial
+
+import httpx
+import numpy as np
+import pytest
+from anyio.from_thread import start_blocking_portal
+from sqlalchemy.exc import DBAPIError
+
+from emberfl_aggregator.store.blobs import FolderStore
+from emberfl_cli.local import LocalAggregator
+from emberfl_shared import codec
+from emberfl_shared.errors import EmberError
+from emberfl_shared.trust import PROFILE_FILE, Profile
+from tests.proof.disk import FATES, Recorder
+from tests.support.fleet import events, wait_for
+from tests.support.scripted import PLAIN, Scripted, ScriptedDevice, ok, weights
+
+pytestmark = [pytest.mark.slow, pytest.mark.local_stores]
+
+GAINS = {"a": [8, 0, 0, 0], "b": [0, 8, 0, 0]}
+JOB = {"rounds": 1, "devices_per_round": 2, "reproducible": True, **PLAIN}
+
+
+class Real(Scripted):
+    """The same calls, to a process."""
+
+    def __init__(self, process):
+        self.process, self.devices = process, []
+        profile = Profile.model_validate_json((process.state / PROFILE_FILE).read_bytes())
+        self._operator = {"authorization": f"Bearer {profile.token}"}
+        self.http = httpx.Client(
+            base_url=f"{profile.url}/v1", verify=profile.ssl_context(), trust_env=False, timeout=60
+        )
+
+    def call(self, method, path, **options):
+        return self.http.request(method, path, headers=self._operator, **options)
+
+
+def record(recorder):
+    """Each promise is a check that a restarted aggregator must pass, if given the devices."""
+    process = LocalAggregator(recorder.folder / "state", "--heartbeat=600")
+    process.environment |= recorder.environment
+    recorder.callback(process.cut)
+    process.start()
+    server, promise = Real(process), recorder.promise
+    recorder.callback(server.http.close)
+    promise(partial(keeps_file, PROFILE_FILE, (process.state / PROFILE_FILE).read_bytes()))
+    a, b = devices = [ScriptedDevice(server, name, "task") for name in GAINS]
+    for device in devices:
+        ok(device.enrol(server.token().secret))
+        promise(partial(knows, device))
+    ok(server.submit(**JOB))
+    promise(lambda server: server.job())
+    first = next(device for device in devices if device.assignment())
+    assignment = first.assignment()
+    promise(partial(counts, first, assignment, ok(first.initialize(weights(), {})).request))
+
+    for device in (a, b):
+        assignment = device.check_in(wait_seconds=60).assignment
+        for step in (1, 2) if device is a else ():
+            ok(a.checkpoint(assignment, step, b"step %d" % step))
+            promise(partial(keeps_checkpoint, a, assignment, step))
+        content = update(device, assignment)
+        sha256, sent = hashlib.sha256(content).hexdigest(), 0
+        ok(device.begin_upload(assignment, sha256, len(content)))
+        for part in (content[:20], content[20:]) if device is b else [content]:
+            ok(device.patch(assignment, sha256, sent, part))
+            sent += len(part)
+            promise(partial(keeps_part, device, assignment, content, sent))
+        reply = ok(device.put(assignment, "result", sha256=sha256, samples=1))
+        promise(partial(counts, device, assignment, reply.request))
+    wait_for(lambda: events(process, "job_finished"))
+    promise(has_finished)
+    assert process.stop() == 0  # SQLite now folds its log into the database.
+    return devices
+
+
+def update(device, assignment):
+    base = device.base(assignment)
+    return b"".join(codec.encode({"w": base["w"] + np.float32(GAINS[device.name])}, base))
+
+
+def keeps_file(name, content, server):
+    assert (server.state / name).read_bytes() == content
+
+
+def knows(device, _server):
+    device.check_in()
+
+
+def keeps_checkpoint(device, assignment, step, _server):
+    if (now := device.assignment()) and now.id == assignment.id:
+        assert now.checkpoint and now.checkpoint.step >= step
+        path = f"/assignments/{now.id}/checkpoints/{now.checkpoint.sha256}"
+        assert ok(device.call("GET", path)).content == b"step %d" % now.checkpoint.step
+
+
+def keeps_part(device, assignment, content, sent, _server):
+    """Its bytes are checked when the update is handed in."""
+    reply = device.begin_upload(assignment, hashlib.sha256(content).hexdigest(), len(content))
+    assert reply.status_code == 410 or int(ok(reply).headers["upload-offset"]) >= sent
+
+
+def counts(device, assignment, request, server):
+    """The device is not asked for it again, and sends it again as if the reply had been lost."""
+    assert assignment.id not in device.check_in().keep
+    ok(server.http.put(request.url.path[3:], content=request.content, headers=request.headers))
+
+
+def has_finished(server):
+    assert server.job()["state"] == "finished"
+
+
+def recover(cut, folder, devices):
+    state = cut.restore(folder) / "state"
+    FolderStore(state / "blobs").drop_unfinished()
+    server = Scripted(state)
+    # One event loop for all requests costs less than one for each.
+    with closing(server.aggregator.database), start_blocking_portal() as server.http.portal:
+        for device in devices:
+            device.server = server
+        for check in cut.promises:
+            check(server)
+        play_on(server, devices)
+        job = server.job()
+        assert job["state"] == "finished"
+        assert [round_["delivered"] for round_ in job["rounds"]] == [["a", "b"]]
+        assert server.model()["w"].tolist() == [4, 4, 0, 0]
+        return [round_["model_sha256"] for round_ in job["rounds"]], server.blobs()
+
+
+def play_on(server, devices):
+    """With no retries, so that an update which is refused or asked for again is a failure."""
+    joined = server.fleet()
+    for device in devices:
+        if device.name not in joined:
+            ok(device.enrol(server.token().secret))
+    ok(server.submit(**JOB))
+    for _ in ("first model", "training"):
+        server.settle()
+        for device in devices:
+            if not (assignment := device.assignment()):
+                continue
+            assert assignment.attempt == 1
+            if assignment.kind == "initialize":
+                ok(device.initialize(weights(), {}))
+            else:
+                sha256 = device.upload(assignment, update(device, assignment))
+                ok(device.put(assignment, "result", sha256=sha256, samples=1))
+    server.settle()
+
+
+def is_after_a_checkpoint(cut):
+    return any(getattr(check, "func", None) is keeps_checkpoint for check in cut.promises)
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    with Recorder(tmp_path_factory.mktemp("recorded") / "disk") as recorder:
+        return recorder, record(recorder)
+
+
+@pytest.mark.parametrize("fate", FATES)
+def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate):
+    recorder, devices = recording
+    cuts = list(recorder.cuts(fate))
+    print(f"{len(recorder.syncs())} syncs, {len(cuts)} restarts")
+    assert len(cuts) > 40
+    from_nothing = recover(cuts[0], tmp_path / "0", devices)
+    for number, cut in reversed(list(enumerate(cuts))[1:]):
+        print(cut.title)
+        assert recover(cut, tmp_path / str(number), devices) == from_nothing
+
+
+@pytest.mark.parametrize(
+    ("kind", "where"),
+    [
+        ("sqlite", "*/emberfl.db-wal"),
+        ("sqlite", "*/emberfl.db"),
+        ("file", "*/uploads/*/*"),
+        ("file", "*/models/*"),
+        ("folder", "*/uploads/*"),
+        ("folder", "*/uploads"),
+        ("folder", "*/models"),
+    ],
+)
+def test_it_fails_without_a_sync(recording, tmp_path, kind, where):
+    recorder, devices = recording
+    cuts = recorder.cuts(
+        "nothing", removed=lambda sync: sync.kind == kind and sync.path.match(where)
+    )
+    *cuts, last = cuts
+    saved = next((cut for cut in cuts if is_after_a_checkpoint(cut)), last)
+    with pytest.raises((AssertionError, DBAPIError, EmberError)):
+        for number, cut in enumerate([saved, last]):
+            recover(cut, tmp_path / str(number), devices)

@@ -1,0 +1,47 @@
+"""A few of the schedules that `python -m benchmarks.storms` runs by the thousand."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from emberfl_aggregator.decisions import rounds
+from emberfl_aggregator.store.stores import Places, Stores
+from tests.proof.machine_storm import MachineStorm
+from tests.proof.service_storm import ServiceStorm
+from tests.support.servers import chosen_places
+
+
+@pytest.fixture
+def stores(tmp_path):
+    opened = Stores(Places(tmp_path, **chosen_places()))
+    with closing(opened.database):
+        yield opened
+
+
+def test_storms_on_the_state_machine():
+    seen = sum((MachineStorm(seed).run().seen for seed in range(500)), Counter())
+    assert min(seen[what] for what in ("stand-ins", "closed with late work", "clock jumps")) > 50
+    assert MachineStorm(7).run().trace == MachineStorm(7).run().trace
+
+
+def test_a_machine_that_lets_a_failure_undo_a_delivery_is_caught(monkeypatch):
+    def careless(round_, devices, _origins, to):
+        return replace(round_, places={**round_.places, **dict.fromkeys(devices, to)})
+
+    monkeypatch.setattr(rounds, "_move", careless)
+    with pytest.raises(AssertionError, match="lost or made up"):
+        for seed in range(100):
+            MachineStorm(seed).run()
+
+
+@pytest.mark.slow
+def test_storms_on_the_service(stores):
+    storms = [ServiceStorm(seed, stores).run() for seed in range(3)]
+    seen = sum((storm.seen for storm in storms), Counter())
+    assert all(
+        seen[what] for what in ("aggregator crashes", "late updates", "calls for a stand-in")
+    )
+    shortest = min(range(3), key=lambda seed: len(storms[seed].trace))
+    assert ServiceStorm(shortest, stores).run().trace == storms[shortest].trace
