@@ -2,6 +2,7 @@
 
 import math
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -168,6 +169,12 @@ def test_a_far_outlier_is_found_though_the_others_differ_somewhat():
     chance = np.random.default_rng(0)
     honest = [update(model(chance.normal(1, s, 300)), BASE) for s in np.geomspace(0.18, 0.5, 10)]
     assert list(accused([*honest, stray(15)])) == [10]
+
+
+def test_where_losses_show_skewed_data_a_device_must_stray_further():
+    skewed = [replace(u, loss=1.3**n) for n, u in enumerate(alike(10))]
+    assert not accused([*skewed, stray(2.5)])
+    assert list(accused([*skewed, stray(5)])) == [10]
 
 
 def test_a_high_loss_is_evidence_by_itself():

@@ -19,6 +19,8 @@ LEAST_UPDATES, AMPLE_UPDATES = 5, 10
 DEVIATIONS = 5.0
 DISTANCE_RATIO, LOSS_RATIO = 1.8, 2.0  # how far above the median a device must be at least
 LOSSES_ALIKE = 1.2  # Losses that spread by more than this ratio say nothing of labels.
+# A wider spread shows that devices hold different classes, and a rare class lies far out too.
+LOSSES_SKEWED, SKEWED_DISTANCE_RATIO = 1.35, 3.2
 LIGHT_SHARE = 0.25  # of the median weight
 ABSURD_RATIO = 30.0  # No spread of honest data explains this.
 STRIKES = 2
@@ -65,8 +67,12 @@ def evidence(updates: Sequence[Sample]) -> list[str | None] | None:
     matrix = np.stack([update.direction for update in updates]).astype(np.float64)
     distances = np.linalg.norm(matrix - np.median(matrix, axis=0), axis=1)
     losses = np.array([max(update.loss or 0, 0) for update in updates])
-    far, distance_bar = _ratios(distances, DISTANCE_RATIO)
-    high, loss_bar = _ratios(losses, LOSS_RATIO, LOSSES_ALIKE)
+    (far, distance_spread), (high, loss_spread) = _ratios(distances), _ratios(losses)
+    least_distance = DISTANCE_RATIO if loss_spread < LOSSES_SKEWED else SKEWED_DISTANCE_RATIO
+    distance_bar = _bar(least_distance, distance_spread, len(updates))
+    loss_bar = (
+        _bar(LOSS_RATIO, loss_spread, len(updates)) if loss_spread < LOSSES_ALIKE else math.inf
+    )
     usual_weight = statistics.median_low(update.weight for update in updates)
     usual_staleness = statistics.median_low(update.staleness for update in updates)
     found: list[str | None] = []
@@ -84,16 +90,13 @@ def evidence(updates: Sequence[Sample]) -> list[str | None] | None:
     return found
 
 
-def _ratios(values: Array, least_ratio: float, alike: float = math.inf) -> tuple[Array, float]:
-    """Each value over the median, and the ratio above which one is an outlier."""
+def _ratios(values: Array) -> tuple[Array, float]:
+    """Each value over the median, and their spread as a ratio, which outliers do not move."""
     median = np.median(values)
-    if median <= 0:
-        return np.ones(len(values)), math.inf
-    ratios = values / median
-    # A standard deviation that outliers do not move.
-    spread = 1.4826 * np.median(np.abs(np.log(np.maximum(ratios, 1e-6))))
-    if spread >= math.log(alike):
-        return ratios, math.inf
+    ratios = values / median if median > 0 else np.ones(len(values))
+    return ratios, math.exp(1.4826 * np.median(np.abs(np.log(np.maximum(ratios, 1e-6)))))
+
+
+def _bar(least_ratio: float, spread: float, count: int) -> float:
     # Among a few, most may look alike by chance.
-    least_ratio **= max(1, AMPLE_UPDATES / len(values))
-    return ratios, max(least_ratio, math.exp(DEVIATIONS * spread))
+    return float(max(least_ratio ** max(1, AMPLE_UPDATES / count), spread**DEVIATIONS))
