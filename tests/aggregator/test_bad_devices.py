@@ -41,6 +41,7 @@ def test_a_quarantine_ends_in_probation_where_one_strike_is_enough(accused):
     while accused.fleet()["f"]["quarantined"]:
         play(accused)
     assert accused.devices[-1].assignment().round == 13
+    assert ok(accused.call("GET", "/devices/f")).json()["jobs"][0]["standing"] == "probation"
     play(accused, bad="f")
     assert "tried again in round 34" in accused.fleet()["f"]["quarantine_reason"]
 
@@ -76,3 +77,32 @@ def test_the_servers_momentum_survives_a_restart_and_skips_buffers(server):
         server.restart()
     assert server.model()["w"][0] == pytest.approx(1 + 1.9 + 2.71)
     assert server.model()["mean"][0] == 3
+
+
+def test_a_new_device_does_not_inherit_the_quarantine_of_its_name(accused):
+    ok(accused.call("POST", "/devices/f/revoke"))
+    (new,) = accused.join("f")
+    assert accused.fleet()["f"]["trouble"] is None
+    assert new.assignment().round == 3
+
+
+def test_an_update_that_is_left_out_does_not_skew_the_figures(server):
+    *honest, liar = server.join(*"abcde")
+    server.start()
+    for device in honest:
+        ok(device.deliver(weights(1), loss=0.5))
+    ok(liar.deliver(weights(1), loss=1e6))
+    server.settle()
+    assert server.job()["rounds"][0]["loss"] == 0.5
+
+
+def test_no_quarantine_leaves_a_half_dead_fleet_without_its_quorum(server):
+    server.join(*"vwxyz")
+    server.devices.clear()
+    server.now += 100
+    server.join(*"abcde")
+    server.start({"w": np.zeros(SIZE, np.float32)}, rounds=3, devices_per_round=10)
+    for _ in range(3):
+        play(server, bad="e")
+    assert server.job()["state"] == "finished"
+    assert server.model()["w"].mean() == pytest.approx(3, abs=0.03), "its updates were left out"

@@ -237,3 +237,46 @@ def test_a_round_too_short_for_a_check_in_still_shows_its_training(server):
         ("download", 1),
         ("train", 3),
     ]
+
+
+def test_a_round_that_late_work_will_fill_is_not_stalled(server):
+    a, *_ = server.join("a", "b", "c")
+    server.start(rounds=2)
+    ok(a.deliver(weights(1)))
+    ok(server.call("POST", "/jobs/job/rounds/1/close"))
+    server.settle()
+    job = server.job()
+    assert not job["stalled"]
+    assert job["reason"].endswith("2 still at work on earlier rounds")
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_only_an_update_that_was_wanted_is_missed_in_the_advice(server, forced):
+    a, b, _ = server.join("a", "b", "c")
+    server.start(rounds=2, devices_per_round=2, over_select=1)
+    ok(a.deliver(weights(1)))
+    ok(server.call("POST", "/jobs/job/rounds/1/close") if forced else b.deliver(weights(1)))
+    server.settle()
+    tips = [tip.partition(".")[0] for tip in server.job()["advice"]]
+    assert tips == ["1 of the last 2 updates were not in on time"] * forced
+
+
+@pytest.mark.parametrize("dark", [False, True])
+def test_the_final_evaluation_waits_for_another_job_but_not_for_a_dark_fleet(server, dark):
+    (device,) = server.join("a")
+    server.start(final_evaluation=True, deadline=8)
+    ok(server.submit(name="other"))
+    ok(device.deliver(weights(1)))
+    server.settle()
+    assert device.assignment().job == "other"
+    if dark:
+        server.wait(44)
+        assert server.job()["reason"].endswith("no device was in time to score the last model")
+        return
+    server.wait(12, alive=[device])
+    ok(device.initialize(weights(), {}))
+    server.settle()
+    scores = {"samples": 5, "metrics": {"accuracy": 0.5}}
+    ok(device.put(device.assignment(), "result", evaluation=scores))
+    server.settle()
+    assert server.job()["metrics"] == {"accuracy": 0.5}

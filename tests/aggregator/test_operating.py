@@ -270,3 +270,18 @@ def test_the_stream_goes_on_from_the_last_event_id_and_ends_with_its_token(serve
     assert [int(line[3:]) for line in lines if line.startswith("id:")] == [
         e["id"] for e in every[2:]
     ]
+
+
+def test_a_released_device_is_in_no_trouble(server):
+    server.join("a")
+    server.start()
+    assert ok(server.call("POST", "/devices/a/quarantine")).json()["trouble"]
+    assert ok(server.call("POST", "/devices/a/release")).json()["trouble"] is None
+
+
+def test_a_stalled_job_says_what_keeps_its_devices(server):
+    server.join("a", "b")
+    ok(server.call("POST", "/devices/b/drain"))
+    server.start(name="first")
+    reason = ok(server.submit()).json()["reason"]
+    assert reason.endswith("other jobs are using its devices; 1 quarantined or drained")

@@ -45,7 +45,7 @@ def advice(spec: JobSpec, recent: Recent) -> list[str]:
                 f"{missed} A typical device needs {spoken(work)}, so raise deadline from "
                 f'{spoken(recent.deadline)} to about {spoken(2 * work)}, or set it to "auto".'
             )
-        elif not (spec.close_at or spec.over_select):
+        else:
             tips.append(f"{missed} See which devices with `emberfl fleet --trouble`.")
     if recent.overtimes > 1 and not spec.reproducible:
         tips.append(

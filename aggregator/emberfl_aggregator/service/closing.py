@@ -116,7 +116,8 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
             raise _OvertakenError
         job = change.session.get_one(JobRow, row.job).sqlmodel_update(pins)
         current.state, current.closed_at, current.model = "closed", change.now, model
-        _record_scores(change, current, delivered)
+        accused = merged.verdicts if merged else {}
+        _record_scores(change, current, [d for n, d in enumerate(delivered) if not accused.get(n)])
         if merged:
             standings.record(change, job, row.number, counted, merged)
             story = f"round {row.number} of {job.name} closed: {current.reason}"

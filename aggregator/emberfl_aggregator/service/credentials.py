@@ -99,8 +99,8 @@ def list_tokens(aggregator: Aggregator, window: paging.Window) -> Page[TokenSumm
 def revoke_token(aggregator: Aggregator, actor: str, name: str) -> None:
     if name == actor:
         raise ConflictError(
-            "a token cannot revoke itself; to replace that of operator.json, delete the file "
-            "and restart the aggregator"
+            "a token cannot revoke itself; to replace that of operator.json, delete the file, "
+            "restart the aggregator, and revoke the old one if `emberfl token list` still has it"
         )
     with aggregator.change() as change:
         if not change.session.exec(delete(TokenRow).where(col(TokenRow.name) == name)).rowcount:

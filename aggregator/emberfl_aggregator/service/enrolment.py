@@ -1,11 +1,11 @@
 """A device joins the fleet with a join token, and brings its own credential."""
 
-from sqlmodel import select
+from sqlmodel import col, select, update
 
 from emberfl_aggregator.service import check_ins, fleet
 from emberfl_aggregator.service.context import Aggregator, Change
 from emberfl_aggregator.service.refusals import ConflictError, UnauthenticatedError
-from emberfl_aggregator.store.tables import DeviceRow, TokenRow
+from emberfl_aggregator.store.tables import DeviceRow, ParticipantRow, TokenRow
 from emberfl_shared.durations import spoken
 from emberfl_shared.protocol import Enrolment
 from emberfl_shared.trust import hash_secret
@@ -37,9 +37,19 @@ def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
         )
         change.session.merge(device)
         change.session.flush()
+        if namesake:
+            _forget_predecessor(change, device.name)
         check_ins.set_offers(change, device.name, enrolment.tasks)
         fleet.set_labels(change, device.name, token.labels)
         change.tell("joined", f"{device.name} joined", device=device.name)
+
+
+def _forget_predecessor(change: Change, name: str) -> None:
+    """A name keeps its turns in each job, but not the old device's speed, data or standing."""
+    kept = {"job", "device", "last_round", "asked", "counted"}
+    fresh = ParticipantRow(job="", device=name).model_dump(exclude=kept)
+    own_rows = col(ParticipantRow.device) == name
+    change.session.exec(update(ParticipantRow).where(own_rows).values(fresh))
 
 
 def _spend(change: Change, secret: str) -> TokenRow:

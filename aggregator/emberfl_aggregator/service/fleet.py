@@ -34,7 +34,9 @@ def steer(aggregator: Aggregator, actor: str, name: str, action: DeviceAction) -
         else:
             setattr(device, _DONE[action], True)
         if action in ("revoke", "quarantine"):
+            error = device.error
             _take_work_away(change, name, f"the operator {_DONE[action]} it")
+            device.error = error  # That is no fault of its own, to be shown after a release.
         _reconsider_rounds(change, name)
 
 

@@ -83,7 +83,7 @@ def show_device(aggregator: Aggregator, name: str) -> DeviceDetail:
                     job=part.job,
                     asked=part.asked,
                     counted=part.counted,
-                    standing=part.standing.get("state", "clear"),
+                    standing=_standing(part),
                 )
                 for part in session.scalars(parts.order_by(col(ParticipantRow.job)))
             ],
@@ -91,6 +91,12 @@ def show_device(aggregator: Aggregator, name: str) -> DeviceDetail:
                 round_views.assignment_view(a, now) for a in session.scalars(latest.limit(HISTORY))
             ],
         )
+
+
+def _standing(part: ParticipantRow) -> Any:
+    state = part.standing.get("state", "clear")
+    # The record changes only with the first update that is judged after the term.
+    return "probation" if state == "quarantined" and not part.barred else state
 
 
 def _state(now: float) -> ColumnElement[str]:

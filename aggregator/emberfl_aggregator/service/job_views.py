@@ -148,13 +148,16 @@ def _summary(
     # While a job runs, its newest model has not been scored yet.
     scored = next((row for row in recent[: 1 if job.state in ENDED else 2] if row.metrics), None)
     reason = job.reason or f"{job.state} after {done} round{'s' * (done != 1)}"
+    if job.state == "finished" and latest.kind == "evaluate" and not latest.updates:
+        reason += "; no device was in time to score the last model"
     stalled, seconds_left = False, None
     if job.state == "running" and current:
-        short = len(current.delivered) + len(current.working) < latest.quorum
+        late = _late_workers(session, latest)
+        short = len(current.delivered) + len(current.working) + late < latest.quorum
         stalled = bool(latest.trouble) or (
             latest.state == "open" and (short or now > latest.deadline_at)
         )
-        reason = _activity(latest, current)
+        reason = _activity(latest, current, late) + (_withheld(session, job) if short else "")
         seconds_left = outlook.seconds_left(planned - done, _lengths(recent), current.seconds)
     return JobSummary(
         name=job.name,
@@ -171,9 +174,24 @@ def _summary(
     )
 
 
-def _activity(row: RoundRow, view: RoundView) -> str:
+def _late_workers(session: Session, row: RoundRow) -> int:
+    working = select(AssignmentRow.id).where(AssignmentRow.state == "working")
+    earlier = working.where(AssignmentRow.job == row.job, AssignmentRow.round < row.number)
+    return paging.count(session, earlier)
+
+
+def _withheld(session: Session, job: JobRow) -> str:
+    """What keeps devices from a job that is short of them, apart from their being off."""
+    enrolled = queries.targeted(job.task, job.spec["target"]).where(~col(DeviceRow.revoked))
+    out = paging.count(session, enrolled) - paging.count(session, queries.usable_by(job))
+    shared = "; other jobs are using its devices" * queries.others_hold_devices(session, job)
+    return shared + (f"; {out} quarantined or drained" if out else "")
+
+
+def _activity(row: RoundRow, view: RoundView, late: int) -> str:
     stage = {"initialize": "first model", "evaluate": "final evaluation"}
-    causes = "".join(
+    causes = f"; {late} still at work on earlier rounds" if late else ""
+    causes += "".join(
         f"; {device}: {problem}" for device, problem in list(view.problems.items())[:3]
     )
     return f"{stage.get(row.kind, f'round {row.number}')}: {row.trouble or row.reason}{causes}"
@@ -181,6 +199,11 @@ def _activity(row: RoundRow, view: RoundView) -> str:
 
 def _lengths(rows: Sequence[RoundRow]) -> list[float]:
     return [max((row.closed_at or 0) - row.opened_at, 0) for row in rows if row.updates]
+
+
+def _wanted_in_vain(row: RoundRow) -> int:
+    """A spare device that was not waited for has missed nothing."""
+    return min(row.missed, max((row.close_at or row.cohort) - row.updates, 0))
 
 
 def _advice(
@@ -198,7 +221,7 @@ def _advice(
             seconds=_lengths(recent),
             overtimes=sum(row.overtime for row in recent),
             updates=sum(row.updates for row in recent),
-            missed=sum(row.missed for row in recent),
+            missed=sum(map(_wanted_in_vain, recent)),
             redone_steps=session.exec(
                 select(func.sum(AssignmentRow.redone_steps)).where(*lately)
             ).one()

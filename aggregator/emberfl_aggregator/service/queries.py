@@ -157,6 +157,14 @@ def fleet_of(session: Session, job: JobRow) -> list[str]:
     return sorted(usable if job.roster is None else usable.intersection(job.roster))
 
 
+def others_hold_devices(session: Session, job: JobRow) -> bool:
+    """Whether a device that this job may use is at work on another, and so will come free."""
+    at_work = select(AssignmentRow.device).join(JobRow).where(AssignmentRow.state == "working")
+    elsewhere = at_work.where(JobRow.state == "running", JobRow.name != job.name)
+    held = usable_by(job).where(col(DeviceRow.name).in_(elsewhere))
+    return session.exec(held.limit(1)).first() is not None
+
+
 def labels_of(session: Session, device: str) -> list[str]:
     return sorted(session.exec(select(LabelRow.label).where(LabelRow.device == device)))
 

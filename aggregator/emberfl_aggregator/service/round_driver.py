@@ -1,6 +1,6 @@
 """Feeds events to the round state machine, and carries out its effects in the same transaction."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from sqlmodel import col, select, update
@@ -67,6 +67,10 @@ def drive(change: Change, row: RoundRow, event: rounds.Event, *, forgive: bool =
     if job.state == "paused":
         _store(change, row, before, rounds.apply(before, event, row.watched_at), ids)
         return
+    unasked = row.kind == "evaluate" and not before.places
+    if unasked and queries.others_hold_devices(change.session, job):
+        # With no quorum to hold it open, it would end before its turn had come.
+        before = replace(before, deadline_at=change.now + row.deadline)
     state, effects = rounds.advance(before, event, change.now)
     _store(change, row, before, state, ids)
     wanting = False

@@ -7,9 +7,9 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.decisions import schedule
 from emberfl_aggregator.decisions.merging.merge import Merged
 from emberfl_aggregator.decisions.merging.suspicion import Standing
-from emberfl_aggregator.service import assignments, queries
+from emberfl_aggregator.service import assignments, paging, queries
 from emberfl_aggregator.service.context import Change
-from emberfl_aggregator.store.tables import AssignmentRow, JobRow, ParticipantRow
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, ParticipantRow
 from emberfl_shared.views import ENDED
 
 BARRED = (
@@ -28,7 +28,6 @@ def record(
     change: Change, job: JobRow, number: int, counted: Sequence[AssignmentRow], merged: Merged
 ) -> None:
     """What the merge of round `number` has shown of each device."""
-    spec = queries.spec_of(job)
     for n, assignment in enumerate(counted):
         participant = queries.participant_in(change.session, job.name, assignment.device)
         result = assignment.result or {}
@@ -40,9 +39,7 @@ def record(
                 merged.verdicts[n], number
             )
             barred = standing.bars(number + 1)
-            if barred and not schedule.can_spare_one(
-                spec, len(queries.fleet_of(change.session, job))
-            ):
+            if barred and not _can_spare_one(change, job):
                 continue
             participant.standing, participant.barred = standing.model_dump(), barred
             if barred:
@@ -51,6 +48,16 @@ def record(
                 )
     for participant in change.session.exec(BARRED.where(ParticipantRow.job == job.name)).all():
         participant.barred = Standing.model_validate(participant.standing).bars(number + 1)
+
+
+def _can_spare_one(change: Change, job: JobRow) -> bool:
+    """A term ends only as rounds close, and the devices that are off may never be back for that."""
+    spec, fleet_size = queries.spec_of(job), len(queries.fleet_of(change.session, job))
+    online = queries.usable_by(job).where(DeviceRow.expected_by >= change.now)
+    quorum = schedule.rules_for(spec, "train", fleet_size - 1).quorum
+    return (
+        schedule.can_spare_one(spec, fleet_size) and paging.count(change.session, online) > quorum
+    )
 
 
 def quarantines(session: Session) -> dict[str, str]:
