@@ -189,8 +189,8 @@ class RoundFigures(Spending):
 class RoundView(RoundFigures):
     delivered: list[str]  # whose updates count in this round
     late: dict[str, int]  # those of them that were made for an earlier one
-    failed: list[str]  # asked, and not in by its close
-    carried_over: list[str]  # those of them that go on, or have counted in a later round
+    failed: list[str]  # asked, and now silent or out of time
+    carried_over: list[str]  # not in by its close; they go on, or have counted later
     working: list[str]
     problems: dict[str, str]  # by device
     notes: dict[str, str]

@@ -113,7 +113,7 @@ def test_a_late_update_counts_in_a_later_round_by_its_staleness(server, restart)
 
     assert server.model()["w"][0] == pytest.approx(3 + (1 + 1 / math.sqrt(1 + 3)) / 2)
     first, *_, fourth = server.job()["rounds"]
-    assert (first["failed"], first["carried_over"]) == (["slow"], ["slow"])
+    assert (first["failed"], first["carried_over"]) == ([], ["slow"])
     assert fourth["late"] == {"slow": 1}
 
 
@@ -150,7 +150,8 @@ def test_one_slow_and_one_dead_of_five_and_a_new_deadline_between_rounds(server)
         ok(device.deliver(weights(1)))
     ok(server.call("PATCH", "/jobs/job", json={"deadline": "10m"}))
     server.wait(60, alive=[*quick, slow])
-    assert server.job()["rounds"][0]["failed"] == ["dead", "slow"]
+    first = server.job()["rounds"][0]
+    assert (first["failed"], first["carried_over"]) == (["dead"], ["slow"])
     assert quick[0].assignment().seconds_left == 600
 
     for device in (slow, *quick):

@@ -104,16 +104,17 @@ def _round_view(row: RoundRow, own: list[Any], late: list[Any], now: float) -> R
     counted = {a.device for a in (*own, *late) if a.counted_in == row.number}
     unfinished = [a for a in latest.values() if a.state in UNDECIDED]
     working = [a.device for a in unfinished if row.state == "open"]
-    failed = sorted(latest.keys() - counted - set(working))
+    not_in = sorted(latest.keys() - counted - set(working))
+    failed = [name for name in not_in if latest[name].state in ("silent", "failed", "missed")]
     totals = figures(row, now)
     for key in ("bytes_up", "bytes_down", "rescued_steps"):
         totals[key] += sum(getattr(a, key) for a in unfinished)
     return RoundView(
-        **totals | {"updates": len(counted), "missed": len(failed)},
+        **totals | {"updates": len(counted), "missed": len(not_in)},
         delivered=sorted(counted),
         late={a.device: a.round for a in late},
         failed=failed,
-        carried_over=[name for name in failed if latest[name].state not in ("failed", "missed")],
+        carried_over=[name for name in not_in if latest[name].state not in ("failed", "missed")],
         working=working,
         # A problem stands until the device delivers, through any further attempts.
         problems={a.device: a.problem for a in own if a.problem and a.device not in counted},

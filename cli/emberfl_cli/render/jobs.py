@@ -48,7 +48,7 @@ def status(job: JobView) -> str:
 
 
 def round_line(round_: RoundView, planned: int) -> str:
-    asked = len(round_.delivered) + len(round_.failed)
+    asked = len(round_.delivered) + round_.missed
     loss = "" if round_.loss is None else f", loss {round_.loss:.3f}"
     problems = "".join(f"; {device}: {why}" for device, why in list(round_.problems.items())[:3])
     return one_line(
@@ -92,7 +92,7 @@ def _round_row(round_: RoundView) -> Sequence[Cell]:
     return (
         str(round_.number),
         spoken(round_.seconds),
-        f"{len(round_.delivered)}/{len(round_.delivered) + len(round_.failed)}",
+        f"{len(round_.delivered)}/{len(round_.delivered) + round_.missed}",
         str(len(round_.late)) if round_.late else None,
         words.size(round_.bytes_up),
         words.size(round_.bytes_down),
