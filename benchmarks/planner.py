@@ -25,7 +25,7 @@ def seconds(steps: int, spool_loss: float, faults: float, deadline: float) -> tu
     spec = JobSpec(name="job", task="task", steps=steps, deadline=10 * steps * deadline)
     costs = Costs(10, 0.1, checkpoint_bytes=1e6, update_bytes=1e6, bandwidth=1e6)
     risk = Risk.known(faults / (10 * steps), (2, 8, 60, 3600), 5, spool_loss)
-    position = Position(0, 0, 0, spec.deadline)
+    position = Position(0, 0, 0, spec.deadline_seconds)
     program.solve.cache_clear()
     times = [time.process_time()]
     for repeats in (1, REPEATS):

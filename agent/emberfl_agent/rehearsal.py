@@ -84,7 +84,7 @@ class Rehearsal:
             attempt=1,
             recipe=self.job.recipe(),
             plan=Plan(interval=None, saves=saves, reason="a rehearsal"),
-            seconds_left=self.job.deadline,
+            seconds_left=self.job.deadline_seconds,
             model=self._model,
             frozen=self._frozen,
             evaluation_samples=self.job.evaluation_samples,

@@ -180,8 +180,14 @@ class JobSpec(Settings):
         }
         if self.reproducible and (keys := [key for key, is_set in timed.items() if is_set]):
             raise ValueError(f"a reproducible job has a fixed cohort, so leave out {keys[0]}")
-        if self.server_learning_rate and self.server_optimizer == "none":
-            raise ValueError("server_learning_rate is that of a server_optimizer, which is not set")
+        for key, owner, is_unused in (
+            ("server_learning_rate", "a server_optimizer", self.server_optimizer == "none"),
+            ("server_momentum", "a server_optimizer", self.server_optimizer == "none"),
+            ("trim", "trimmed_mean", self.averaging in ("mean", "median", "multi_krum")),
+            ("bad_devices", "multi_krum", self.averaging in ("mean", "median", "trimmed_mean")),
+        ):
+            if is_unused and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} is that of {owner}, which is not set")
         if self.reinitialize and not self.initial_weights:
             raise ValueError("reinitialize names tensors of initial_weights, which is not set")
         return self

@@ -106,3 +106,14 @@ def test_no_quarantine_leaves_a_half_dead_fleet_without_its_quorum(server):
         play(server, bad="e")
     assert server.job()["state"] == "finished"
     assert server.model()["w"].mean() == pytest.approx(3, abs=0.03), "its updates were left out"
+
+
+@pytest.mark.parametrize("odd_step", [1e-7, 1e7])
+def test_neither_of_two_devices_can_freeze_the_other_or_drag_the_model_away(server, odd_step):
+    odd, honest = server.join("a", "b")
+    server.start(weights(10), rounds=6)
+    for _ in range(6):
+        for device, step in ((odd, odd_step), (honest, 0.5)):
+            ok(device.deliver({"w": device.base(device.assignment())["w"] + np.float32(step)}))
+        server.settle()
+    assert server.model()["w"][0] == pytest.approx(11.5 if odd_step < 1 else 13, abs=0.01)

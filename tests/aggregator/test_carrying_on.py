@@ -216,6 +216,7 @@ def test_a_slow_device_is_asked_less_but_never_starves(server):
         ({"quorum": 3}, "quorum (3) is above devices_per_round (2)"),
         ({"quorum": 2, "devices_per_round": "50%"}, "with 2 devices, quorum (2) is above"),
         ({"reproducible": True, "close_at": 1}, "leave out close_at"),
+        ({"trim": 0.3}, "trim is that of trimmed_mean"),
         ({"selection": "fedfn"}, "did you mean 'fedfm'"),
         ({"averaging": "medain"}, "did you mean 'median'"),
         ({"target": ["site=moon"]}, "has the labels site=moon"),

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from emberfl_aggregator.decisions import rounds
+from emberfl_aggregator.service import late_work
 from emberfl_aggregator.store.stores import Places, Stores
 from tests.proof.machine_storm import MachineStorm
 from tests.proof.service_storm import ServiceStorm
@@ -45,3 +46,17 @@ def test_storms_on_the_service(stores):
     )
     shortest = min(range(3), key=lambda seed: len(storms[seed].trace))
     assert ServiceStorm(shortest, stores).run().trace == storms[shortest].trace
+
+
+@pytest.mark.slow
+def test_a_service_that_forgets_a_late_update_is_caught(stores, monkeypatch):
+    hear = late_work.hear
+
+    def forgetful(change, assignment, event):
+        hear(change, assignment, event)
+        assignment.counted_in = None
+
+    monkeypatch.setattr(late_work, "hear", forgetful)
+    with pytest.raises(AssertionError, match="acknowledged and lost"):
+        for seed in range(10):
+            ServiceStorm(seed, stores).run()

@@ -179,7 +179,9 @@ def apply(round_: Round, event: Event, now: float) -> Round:
         case Failed(device):
             return _move(round_, [device], UNDECIDED, "failed")
         case Extended(seconds):
-            return replace(round_, deadline_at=max(round_.deadline_at, now) + seconds)
+            overtime = round_.overtime and round_.rules.second_call  # There is only one of those.
+            later = max(round_.deadline_at, now) + seconds
+            return replace(round_, deadline_at=later, overtime=overtime)
     return round_
 
 

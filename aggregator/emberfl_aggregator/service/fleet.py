@@ -79,5 +79,5 @@ def _take_work_away(change: Change, name: str, why: str) -> None:
 
 def _reconsider_rounds(change: Change, name: str) -> None:
     for row in queries.unclosed_rounds(change.session):
-        round_driver.relax(change, row)
+        round_driver.relax(change, row, or_tighten=True)
     change.wake.add(name)

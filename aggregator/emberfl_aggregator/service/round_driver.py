@@ -120,13 +120,12 @@ def keep_claims(change: Change) -> None:
     change.session.exec(update(RoundRow).where(*own, stale).values(watched_at=change.now))
 
 
-def relax(change: Change, row: RoundRow) -> None:
+def relax(change: Change, row: RoundRow, *, or_tighten: bool = False) -> None:
     """If the operator has lowered the quorum or shrunk the fleet, an open round need not wait."""
     job = change.session.get_one(JobRow, row.job)
     fleet_size = len(queries.fleet_of(change.session, job))
-    row.quorum = min(
-        row.quorum, schedule.rules_for(queries.spec_of(job), row.kind, fleet_size).quorum
-    )
+    fitting = schedule.rules_for(queries.spec_of(job), row.kind, fleet_size).quorum
+    row.quorum = min(row.cohort if or_tighten else row.quorum, fitting)
     drive(change, row, rounds.Tick())
 
 

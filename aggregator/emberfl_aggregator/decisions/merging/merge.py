@@ -4,7 +4,7 @@ Each update is read once, a tensor at a time, so memory is that of a few models.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -63,7 +63,11 @@ def merge(
     if not kept:
         return Merged(current, memory, remarks, verdicts)
     summaries = [update.summary for update in kept.values()]
-    typical = guard.typical_norm([summary.norm for summary in summaries], memory.typical_norm)
+    parameters, is_pair = with_roles(layout, "parameter"), len(kept) == 2
+    sizes, previous = [summary.norm for summary in summaries], memory.typical_norm
+    if is_pair and not previous:
+        previous = guard.first_vote(sizes, _size(current, parameters))
+    typical = guard.typical_norm(sizes, previous)
     typical_buffers = guard.typical_norm([summary.buffer_norm for summary in summaries], None)
     claimed = [_weight(spec, update) for update in kept.values()]
     counts = guard.capped_samples(claimed) if spec.guard else claimed
@@ -83,9 +87,15 @@ def merge(
         weighted.append((count * shrink * shrink_buffers, tensors))
 
     mean = _combined(spec, current, weighted, scratch)
-    parameters = with_roles(layout, "parameter")
     model, optimizer = server_step.step(spec, current, mean, parameters, memory.optimizer)
-    return Merged(model, Memory(optimizer, guard.typical_norm(norms, None)), remarks, verdicts)
+    # Neither of two devices may move the standard that the other is held to.
+    standard = guard.typical_norm(norms, typical if is_pair else None)
+    return Merged(model, Memory(optimizer, standard), remarks, verdicts)
+
+
+def _size(model: Tensors, names: Iterable[str]) -> float:
+    floats = (model[name] for name in names if is_float(model[name]))
+    return math.hypot(*(np.linalg.norm(change(t, np.zeros((), t.dtype))) for t in floats))
 
 
 def _weight(spec: JobSpec, update: Contribution) -> int:
