@@ -88,7 +88,7 @@ def main(check_ins: int) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         relays = [stack.enter_context(Relay()) for _ in range(2)]
         stack.enter_context(redirect_stdout(sys.stderr))  # A fleet prints its logs as it ends.
-        fleet = stack.enter_context(Fleet(folder, heartbeat=Pace().heartbeat))
+        fleet = stack.enter_context(Fleet(folder, heartbeat=Pace().heartbeat, warm=False))
         agents = [
             add(fleet, relays[0], "fresh", "Faulty"),
             add(fleet, relays[1], "after-a-job", "Tiny"),

@@ -21,10 +21,10 @@ import psutil
 
 from emberfl_shared.job_spec import JobChange, JobSpec
 from emberfl_shared.views import TokenRequest
-from tests.proof.warm import WarmAgent, WarmAggregator
 from tests.support import servers
 from tests.support.fleet import TASKS, events, run, wait_for
 from tests.support.samples import write_samples
+from tests.support.warm import WarmAgent, WarmAggregator
 
 NAMES = "abcd"
 JOB = {

@@ -80,7 +80,7 @@ def main() -> None:
     print(f"| Link | Direction | MB undisturbed | Fault | {points} |")
     print("|---" * (4 + len(options.cuts)) + "|")
     with tempfile.TemporaryDirectory() as scratch, Relay() as relay:
-        fleet = Fleet(Path(scratch), "--advertise", relay.url, heartbeat=HEARTBEAT)
+        fleet = Fleet(Path(scratch), "--advertise", relay.url, heartbeat=HEARTBEAT, warm=False)
         try:
             relay.target = fleet.aggregator.port
             bench = Bench(fleet, relay)

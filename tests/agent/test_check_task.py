@@ -1,6 +1,7 @@
 """`emberfl-agent check-task` names what a kill loses, and accuses nothing else."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,17 @@ import pytest
 
 from tests.support.fleet import TASKS, run
 from tests.support.samples import write_samples
+from tests.support.warm import run_agent
 
 FLAWED = TASKS.with_name("flawed.py")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def check(task, data, *options):
-    done = run("emberfl-agent", "check-task", task, "--data", data, "--json", *options)
-    verdict = json.loads(done.stdout)
+def check(task, data, *options, cold=False):
+    """Warm processes start sooner, but share one seed for the hashes of strings."""
+    start = partial(run, "emberfl-agent") if cold else run_agent
+    done = start("check-task", task, "--data", data, "--json", *options)
+    verdict = json.loads(done.stdout[done.stdout.index("{") :])
     assert done.returncode == (not verdict["ok"]), done.stderr
     return verdict
 
@@ -58,7 +62,7 @@ def test_each_piece_of_lost_state_is_named(tmp_path):
 )
 def test_other_causes_are_told_apart(tmp_path, monkeypatch, task, kind, words):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    failed = having(check(f"{FLAWED}:{task}", tmp_path), "failed")
+    failed = having(check(f"{FLAWED}:{task}", tmp_path, cold=task == "Unordered"), "failed")
     cause = next(finding for finding in failed if finding["check"] != "update")
     assert cause["check"] == kind and words in cause["detail"] and cause["remedy"]
 

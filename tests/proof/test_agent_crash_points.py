@@ -15,10 +15,10 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views import TokenRequest
 from tests.proof.disk import FATES, Recorder
-from tests.proof.warm import WarmAgent, WarmAggregator
 from tests.support.fleet import TASKS, events, wait_for
 from tests.support.samples import write_samples
 from tests.support.servers import free_ports
+from tests.support.warm import WarmAgent, WarmAggregator
 
 pytestmark = [pytest.mark.slow, pytest.mark.local_stores]
 

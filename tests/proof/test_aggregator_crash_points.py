@@ -7,7 +7,6 @@ from functools import partial
 import httpx
 import numpy as np
 import pytest
-from anyio.from_thread import start_blocking_portal
 from sqlalchemy.exc import DBAPIError
 
 from emberfl_aggregator.store.blobs import FolderStore
@@ -119,8 +118,7 @@ def recover(cut, folder, devices):
     state = cut.restore(folder) / "state"
     FolderStore(state / "blobs").drop_unfinished()
     server = Scripted(state)
-    # One event loop for all requests costs less than one for each.
-    with closing(server.aggregator.database), start_blocking_portal() as server.http.portal:
+    with closing(server.aggregator.database):
         for device in devices:
             device.server = server
         for check in cut.promises:

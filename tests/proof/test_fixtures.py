@@ -13,9 +13,9 @@ from emberfl_agent.home import Home
 from emberfl_aggregator.store.database import alembic_config
 from emberfl_shared.durable import sha256_of
 from tests.proof.make_fixture import ADDRESS, DATA_FOLDER, FIXTURES, TASK_FILE, substitute
-from tests.proof.warm import WarmAgent, WarmAggregator
 from tests.support.fleet import TASKS, events, wait_for
 from tests.support.scripted import Scripted, ScriptedDevice, ok
+from tests.support.warm import WarmAgent, WarmAggregator
 
 pytestmark = pytest.mark.local_stores
 

@@ -11,6 +11,7 @@ from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views import TokenRequest
 from tests.support.samples import write_samples
 from tests.support.servers import chosen_places
+from tests.support.warm import WarmAgent, WarmAggregator
 
 TASKS = Path(__file__).with_name("tasks.py")
 
@@ -36,12 +37,13 @@ def run(program, *arguments, **options):
 
 
 class Fleet(ExitStack):
-    def __init__(self, folder, *options, heartbeat=0.5, port=0):
+    def __init__(self, folder, *options, heartbeat=0.5, port=0, warm=True):
+        """Unless `warm`, each process starts from nothing, as it must to be measured."""
         super().__init__()
-        self.folder = folder
+        self.folder, self._warm = folder, warm
         self.agents = []
         options += tuple(f"--{key}={url}" for key, url in chosen_places().items())
-        self.aggregator = LocalAggregator(
+        self.aggregator = (WarmAggregator if warm else LocalAggregator)(
             folder / "aggregator", "--heartbeat", str(heartbeat), *options, port=port
         )
         self.callback(self._end)
@@ -53,7 +55,9 @@ class Fleet(ExitStack):
 
     def add(self, name, task="Tiny", samples=60, *, start=True, token=None, environment=None):
         """Join an agent that has a class of tasks.py, and samples that depend on its name."""
-        agent = LocalAgent(self.folder / name, name, environment or {})
+        # Some variables are read as a process starts.
+        kind = WarmAgent if self._warm and not environment else LocalAgent
+        agent = kind(self.folder / name, name, environment or {})
         self.agents.append(agent)
         write_samples(agent.home / "data", samples, seed=name)
         agent.join(token or self.token(), f"{TASKS}:{task}", agent.home / "data")

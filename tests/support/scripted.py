@@ -3,10 +3,14 @@
 Its devices are scripted: they speak the protocol, and send whatever tensors they are told to.
 """
 
+import atexit
 import base64
 import hashlib
+from contextlib import ExitStack
+from functools import cache
 
 import numpy as np
+from anyio.from_thread import start_blocking_portal
 from fastapi.testclient import TestClient
 
 from emberfl_aggregator.api.app import create_app
@@ -29,6 +33,14 @@ def weights(value=0.0):
 def ok(reply):
     assert reply.is_success, reply.text
     return reply
+
+
+@cache
+def _event_loop():
+    """The test client would start one, and its threads, for each request."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(start_blocking_portal())
 
 
 class Scripted:
@@ -60,6 +72,7 @@ class Scripted:
         self.aggregator = Aggregator(stores, ["https://localhost"], trust, Pace(), lambda: self.now)
         credentials.set_operator_token(self.aggregator, "the-operator")
         self.http = TestClient(create_app(self.aggregator), base_url="https://localhost/v1")
+        self.http.portal = _event_loop()
         background.sweep(self.aggregator, forgive=True)
 
     def call(self, method, path, **options):

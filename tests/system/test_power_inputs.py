@@ -11,7 +11,7 @@ from tests.support.scripted import Scripted, ok
 def device(tmp_path):
     server = Scripted(tmp_path)
     (joined,) = server.join("a")
-    server.start(steps=500, deadline="6h")
+    server.start(steps=500, deadline="5.5h")  # tight enough to spend energy on
     yield joined
     server.aggregator.database.close()
 
@@ -53,5 +53,5 @@ def test_each_brown_out_raises_the_predicted_risk(device):
     for cuts in (0, 2, 4):
         device.telemetry = {"power_cuts": cuts, "battery_percent": 70}
         device.reboot()
-        risks.append(plan(device, step_seconds=42)["miss_probability"])
+        risks.append(plan(device, step_seconds=38.4)["miss_probability"])
     assert risks[0] < risks[1] < risks[2]

@@ -149,7 +149,7 @@ def test_curl_trusts_the_aggregator_with_its_ca_file(fleet):
     command = ["curl", "-sS", "--fail", "--noproxy", "*", f"{profile.url}/v1/jobs"]
     command += ["-H", f"Authorization: Bearer {profile.token}"]
     trusting = [*command, "--cacert", fleet.aggregator.state / "tls/ca.crt"]
-    assert subprocess.run(trusting, capture_output=True, check=True).stdout.startswith(b"[")
+    assert subprocess.run(trusting, capture_output=True, check=True).stdout.startswith(b'{"items"')
     assert subprocess.run(command, capture_output=True).returncode == 60  # not verified
 
 

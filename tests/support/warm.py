@@ -1,6 +1,6 @@
 """Real aggregator, agent and trainer processes that are forked with their imports done.
 
-Importing costs seconds, which a thousand restarts cannot afford. All else is as in `local.py`.
+Importing costs seconds, which hundreds of starts cannot afford. All else is as in `local.py`.
 """
 
 import asyncio
@@ -12,12 +12,14 @@ import signal
 import sys
 import threading
 from multiprocessing.connection import Connection
+from subprocess import CompletedProcess
 
 from emberfl_cli.local import LocalAgent, LocalAggregator, Service
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
+        "emberfl_agent.check_task",
         "emberfl_agent.daemon.agent",
         "emberfl_agent.join",
         "emberfl_agent.main",
@@ -30,6 +32,7 @@ _FORKS.set_forkserver_preload(
         "httpcore",
         "sqlalchemy.dialects.postgresql",
         "sqlalchemy.dialects.sqlite",
+        "tests.support.warm",
         "torch._dynamo",  # The first optimizer imports it.
     ]
 )
@@ -72,11 +75,17 @@ class WarmAggregator(LocalAggregator, _Warm):
 class WarmAgent(LocalAgent, _Warm):
     def join(self, token, task, data):
         options = ["--home", self.home, "--name", self.name, "--threads", 1, "--data", data]
-        command = [*self._program, "join", token, *map(str, options), "--task", task]
-        joining = Forked(command, os.environ | self.environment)
-        with joining.stdout:
-            said = joining.stdout.read()
-        assert joining.wait() == 0, said
+        joined = run_agent("join", token, *options, "--task", task)
+        assert joined.returncode == 0, joined.stdout
+
+
+def run_agent(*arguments):
+    """`emberfl-agent`, with both of its streams in `stdout`."""
+    command = [sys.executable, "-m", "emberfl_agent", *map(str, arguments)]
+    process = Forked(command, dict(os.environ))
+    with process.stdout:
+        said = process.stdout.read()
+    return CompletedProcess(command, process.wait(), said)
 
 
 def _begin(command, environment, output):
