@@ -142,7 +142,7 @@ def test_slow_averaging_holds_up_no_request_and_no_deadline(server, monkeypatch)
     assert (a.assignment().round, a.assignment().seconds_left) == (2, 100)
 
 
-@pytest.mark.parametrize("rounds", [5, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [5, pytest.param(200, marks=pytest.mark.long)])
 def test_deliveries_racing_the_deadline_make_one_model_a_round(server, rounds):
     devices = server.join(*(f"d{n:02}" for n in range(20)))
     server.start(rounds=rounds, quorum=1, deadline=2, weighting="equal", **PLAIN)

@@ -110,6 +110,7 @@ def demo(*options):
     return json.loads(process.stdout)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_through_its_cuts_and_stays_up():
     command = [sys.executable, "-m", "emberfl_cli", "demo", "--json", "--stay"]
     command += ["--devices", "2", "--rounds", "5", "--power-cuts", "2"]
@@ -135,7 +136,7 @@ def test_the_demo_learns_through_its_cuts_and_stays_up():
     assert (outcome["power_cuts"], outcome["resumes"]) == (2, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_mnist_ends_in_the_same_model_after_twenty_cuts(public_data):
     options = ("--mnist", public_data / "mnist", "--devices", 4, "--rounds", 10)

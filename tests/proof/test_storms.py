@@ -39,12 +39,12 @@ def test_a_machine_that_lets_a_failure_undo_a_delivery_is_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_storms_on_the_service(stores):
-    storms = [ServiceStorm(seed, stores).run() for seed in range(3)]
+    storms = [ServiceStorm(seed, stores).run() for seed in range(10)]
     seen = sum((storm.seen for storm in storms), Counter())
     assert all(
         seen[what] for what in ("aggregator crashes", "late updates", "calls for a stand-in")
     )
-    shortest = min(range(3), key=lambda seed: len(storms[seed].trace))
+    shortest = min(range(10), key=lambda seed: len(storms[seed].trace))
     assert ServiceStorm(shortest, stores).run().trace == storms[shortest].trace
 
 

@@ -10,12 +10,13 @@ from tests.support.fleet import events, wait_for
 def test_a_device_killed_for_good_is_replaced_long_before_the_deadline(fleet):
     agents = {name: fleet.add(name) for name in "abc"}
     wait_for(lambda: [device.state for device in fleet.client.devices()] == ["idle"] * 3)
-    fleet.submit(devices_per_round=2, deadline="1h", steps=40, params={"step_seconds": 0.1})
+    fleet.submit(devices_per_round=2, deadline="2m", steps=40, params={"step_seconds": 0.1})
     doomed = wait_for(
         lambda: next((a for a in agents.values() if events(a, "saved", step=5)), None)
     )
     doomed.cut()
-    (round_,) = fleet.finish().rounds  # It gives up long before an hour has passed.
+    (round_,) = fleet.finish().rounds
+    assert "deadline" not in round_.reason
     assert round_.failed == [doomed.name]
     assert round_.delivered == sorted(agents.keys() - {doomed.name})
     assert "a stand-in was asked for: silent for" in round_.notes[doomed.name]
@@ -33,9 +34,10 @@ def test_one_slow_and_one_dead_of_five_and_a_new_deadline_between_rounds(fleet):
     dead.cut()
     wait_for(lambda: any("slow" in round_.late for round_ in fleet.client.job("job").rounds))
 
+    def waited_for_the_slow_one():
+        return [r for r in fleet.client.job("job").rounds if "slow" in {*r.delivered} - {*r.late}]
+
     done = fleet.client.update_job("job", JobChange(deadline="10m")).rounds_done
-    fleet.client.update_job("job", JobChange(rounds=done + 5))
-    rounds = fleet.finish().rounds
-    assert all(len(round_.delivered) >= 3 for round_ in rounds)
-    assert rounds[-1].delivered == ["a", "b", "c", "slow"]
-    assert not rounds[-1].late
+    whole, *_ = wait_for(waited_for_the_slow_one)
+    assert whole.number > done and whole.delivered == ["a", "b", "c", "slow"]
+    assert all(len(round_.delivered) >= 3 for round_ in fleet.client.job("job").rounds)
