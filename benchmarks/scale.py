@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import os
 import statistics
 import subprocess
@@ -43,22 +44,29 @@ def command(coroutine):
 @click.option("--outage", default=10, help="Seconds for which the aggregator stays dead.")
 async def attached(devices: int, cohort: int, seconds: int, outage: int) -> None:
     """Devices checking in at the default pace, and all returning after a restart."""
+    gc.disable()  # The generator's own pauses would count as the aggregator's.
     async with rig(TINY) as made:
         empty, began = made.process.memory_info().rss, time.monotonic()
         for device in await made.join(devices):
             device.step_seconds = 20
         print(f"{devices:,} joined in {time.monotonic() - began:.0f} s")
         (probe,) = await made.join(1, runs=False)
+        made.client.steer_device(probe.name, "drain")
+
+        async def watch(title: str) -> None:
+            print(title)
+            cpu = made.cpu_seconds()
+            for kind, times in (await _probe(made, probe, seconds)).items():
+                cuts = statistics.quantiles(times, n=100, method="inclusive")
+                print(f"  {kind}: median {cuts[49]:.0f} ms, p99 {cuts[98]:.0f} ms, of {len(times)}")
+            grown = (made.process.memory_info().rss - empty) / devices / 1024
+            print(f"  {(made.cpu_seconds() - cpu) / seconds:.0%} of a core")
+            print(f"  peak {made.peak_mib():.0f} MiB, {grown:.0f} KiB a device")
+
+        await watch("with no job")
         await made.submit("job", rounds=10**6, devices_per_round=cohort)
-        cpu = made.cpu_seconds()
-        waits = await _probe(made, probe, seconds)
-        for kind, times in waits.items():
-            cuts = statistics.quantiles(times, n=100, method="inclusive")
-            print(f"{kind}: median {cuts[49]:.0f} ms, p99 {cuts[98]:.0f} ms, of {len(times)}")
-        grown = (made.process.memory_info().rss - empty) / devices / 1024
-        print(f"{(made.cpu_seconds() - cpu) / seconds:.0%} of a core")
-        print(f"{made.job('job').rounds_done} rounds closed meanwhile")
-        print(f"peak {made.peak_mib():.0f} MiB, {grown:.0f} KiB a device")
+        await watch(f"with a job of {cohort} devices a round")
+        print(f"  {made.job('job').rounds_done} rounds closed meanwhile")
 
         made.aggregator.cut()
         await asyncio.sleep(outage)
@@ -80,7 +88,6 @@ async def _probe(made: Rig, probe, seconds: float) -> dict[str, list[float]]:
         "an operator's look at a device": lambda: operator.call("GET", "/devices/d00000"),
     }
     waits, until = {kind: [] for kind in requests}, time.monotonic() + seconds
-    made.client.steer_device(probe.name, "drain")
     while time.monotonic() < until:
         for kind, request in requests.items():
             began = time.monotonic()

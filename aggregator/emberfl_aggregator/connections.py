@@ -1,14 +1,33 @@
-"""Closes connections that have stalled, which uvicorn would keep for ever."""
+"""Keeps connections from holding memory for nothing."""
 
 import asyncio
 from collections.abc import Collection
 from typing import Any
 
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
 STALL_SECONDS = 120.0
+LARGE_TRANSFER = 1 << 20
+UNSENT_BYTES = 16 << 10
+
+
+class Http(HttpToolsProtocol):
+    def connection_made(self, transport: Any) -> None:
+        """The kernel's buffer keeps a link busy. TLS would queue 512 KiB more for each download."""
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(UNSENT_BYTES)
+
+
+def closing_after(length: int) -> dict[str, str]:
+    """Headers for a transfer's last reply. TLS buffers that it has swollen never shrink again."""
+    return {"Connection": "close"} if length >= LARGE_TRANSFER else {}
 
 
 async def close_stalled(connections: Collection[Any]) -> None:
-    """Those that send no whole request, or read none of their reply, between two looks."""
+    """Those that send no whole request, or read none of their reply, between two looks.
+
+    uvicorn would keep them for ever.
+    """
     seen: dict[Any, object] = {}
     while True:
         await asyncio.sleep(STALL_SECONDS)

@@ -1,11 +1,16 @@
 """Fits this process to serving thousands of devices."""
 
+import asyncio
 import ctypes
+import gc
 import platform
 import resource
+import sys
+import time
 from contextlib import suppress
 
 _M_ARENA_MAX = -8
+COLLECTING_SHARE, LEAST_COLLECTION_GAP = 0.002, 10.0  # of all time, and in seconds
 
 
 def allow_many_connections() -> None:
@@ -19,3 +24,20 @@ def share_one_heap() -> None:
     """glibc gives each thread a heap of its own, and each would keep a freed model's worth."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def take_short_turns() -> None:
+    """The event loop gives up the interpreter at each TLS record, and would wait 5 ms for it."""
+    sys.setswitchinterval(0.001)
+
+
+async def collect_garbage_seldom() -> None:
+    """A full collection walks every held check-in, and Python would make several a minute."""
+    gc.freeze()  # Start-up objects live for ever.
+    gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+    took = 0.0
+    while True:
+        await asyncio.sleep(max(took / COLLECTING_SHARE, LEAST_COLLECTION_GAP))
+        began = time.thread_time()
+        gc.collect()
+        took = time.thread_time() - began

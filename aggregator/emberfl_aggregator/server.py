@@ -1,7 +1,6 @@
 """`emberfl serve`: puts the parts together and runs them under uvicorn."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -36,6 +35,7 @@ class _Server(uvicorn.Server):
     def __init__(self, aggregator: Aggregator, identity: OwnAuthority | OperatorCertificate):
         self._aggregator, self._identity = aggregator, identity
         self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self._tls.num_tickets = 0  # No client resumes a session, and a handshake costs less.
         identity.load_into(self._tls)
         super().__init__(
             uvicorn.Config(
@@ -43,7 +43,7 @@ class _Server(uvicorn.Server):
                 ssl_context_factory=lambda _config, _default: self._tls,
                 lifespan="off",
                 ws="none",
-                http="httptools",
+                http=connections.Http,
                 backlog=4096,
                 log_config=None,
                 access_log=False,
@@ -55,9 +55,9 @@ class _Server(uvicorn.Server):
         )
 
     async def main_loop(self) -> None:
-        gc.freeze()  # Start-up objects live for ever, and scanning them delays requests.
         reaping = connections.close_stalled(self.server_state.connections)
-        tasks = list(map(asyncio.create_task, (self._renew_daily(), keep_notified(), reaping)))
+        chores = (self._renew_daily(), keep_notified(), reaping, process.collect_garbage_seldom())
+        tasks = list(map(asyncio.create_task, chores))
         await super().main_loop()
         for task in tasks:
             task.cancel()
@@ -89,6 +89,7 @@ def serve(
     state = places.state
     process.allow_many_connections()
     process.share_one_heap()
+    process.take_short_turns()
     with holding(state), addresses.bind(listen) as listener:
         advertised = advertised or addresses.default_addresses(listener)
         url = advertised[0] if certificate else addresses.local_url(listener)

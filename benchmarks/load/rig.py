@@ -1,6 +1,7 @@
 """A real aggregator process, and virtual devices around it."""
 
 import asyncio
+import logging
 import resource
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -95,6 +96,8 @@ class Rig:
 async def rig(shapes: dict, options: Sequence[str] = (), replicas: int = 1) -> AsyncIterator[Rig]:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # uvloop reports each of the connections that a killed aggregator leaves.
+    logging.getLogger("asyncio").disabled = True
     with ExitStack() as stack:
         made = Rig(stack, shapes, options, replicas)
         try:

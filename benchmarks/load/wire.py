@@ -78,4 +78,6 @@ class Wire:
             part = await reader.readexactly(min(left, 1 << 18))
             left -= len(part)
             parts += [part] * keep_body
+        if headers.get("connection") == "close":
+            self.close()
         return Reply(int(status.split()[1]), headers, b"".join(parts))

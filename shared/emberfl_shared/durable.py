@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 UNFINISHED_PREFIX = ".unfinished-"
-READ_BYTES = 1 << 18
+READ_BYTES = 1 << 17
 
 Chunk = bytes | memoryview
 

@@ -1,12 +1,14 @@
 import asyncio
+import hashlib
 import socket
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from emberfl_agent.daemon.link import UnreachableError, backoff
 from emberfl_aggregator import connections
-from emberfl_aggregator.api import batching, limits
+from emberfl_aggregator.api import batching, door, limits, workers
 from emberfl_aggregator.service import uploads
 from tests.support.scripted import ok
 from tests.support.served import Served
@@ -27,6 +29,10 @@ def test_overload_answers_with_a_retry_time(server, monkeypatch):
     (device,) = server.join("a")
     monkeypatch.setattr(batching, "LONGEST_QUEUE", 0)
     reply = device.call("POST", "/check-in", json={"run": "r", "tasks": [], "telemetry": {}})
+    assert (reply.status_code, reply.headers["retry-after"]) == (503, "3")
+    monkeypatch.undo()
+    monkeypatch.setattr(workers, "LONGEST_QUEUE", 0)
+    reply = device.call("GET", f"/promotions/{'0' * 64}")
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "3")
 
 
@@ -82,3 +88,43 @@ def test_a_stalled_request_is_hung_up_on(tmp_path, monkeypatch, sent, answer):
         reaping.cancel()
     finally:
         served.close()
+
+
+def test_a_large_upload_waits_while_others_wait_for_the_store_and_a_small_one_does_not():
+    async def scenario():
+        entrance, begun = door.Door(), []
+
+        async def begin(length):
+            async with entrance.turn(length):
+                begun.append(length)
+
+        with ExitStack() as backlog:
+            for _ in range(door.MOST_WAITING):
+                backlog.enter_context(entrance.keeping_one_waiting())
+            large = asyncio.gather(begin(5_000_000), begin(6_000_000))
+            await asyncio.sleep(0.05)
+            await begin(1000)
+            assert begun == [1000]
+        await large
+        assert begun == [1000, 5_000_000, 6_000_000]
+
+    asyncio.run(scenario())
+
+
+def test_only_the_end_of_a_large_transfer_closes_its_connection(server):
+    (device,) = server.join("a")
+    server.start()
+    assignment, half = device.assignment(), bytes(connections.LARGE_TRANSFER)
+    sha256 = hashlib.sha256(2 * half).hexdigest()
+    ok(device.begin_upload(assignment, sha256, 2 * len(half)))
+    replies = [ok(device.patch(assignment, sha256, offset, half)) for offset in (0, len(half))]
+    replies.append(device.call("GET", f"/assignments/{assignment.id}/models/{assignment.model}"))
+    assert [reply.headers.get("connection") for reply in replies] == [None, "close", None]
+
+
+def test_a_restarted_agent_offers_the_tasks_that_it_has_now(server):
+    (device,) = server.join("a")
+    for task in ("task", "other", "task"):
+        device.task = task
+        device.reboot()
+        assert server.fleet()["a"]["tasks"] == [task]

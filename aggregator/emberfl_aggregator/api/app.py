@@ -19,17 +19,20 @@ from emberfl_aggregator.api import (
     upload_routes,
 )
 from emberfl_aggregator.api.batching import Batcher
+from emberfl_aggregator.api.door import Door
 from emberfl_aggregator.api.limits import Limits
 from emberfl_aggregator.api.storable import storable_text
 from emberfl_aggregator.dashboard import app as dashboard
-from emberfl_aggregator.service import uploads
+from emberfl_aggregator.service import credentials, uploads
 from emberfl_aggregator.service.context import Aggregator
 
 
 def create_app(aggregator: Aggregator) -> FastAPI:
     app = FastAPI(title="emberfl", version=version("emberfl"), openapi_url=None)
     app.state.aggregator = aggregator
-    app.state.reception = check_in_routes.Reception(aggregator)
+    app.state.identifying = Batcher(partial(credentials.identify_devices, aggregator))
+    app.state.reception = check_in_routes.Reception(aggregator, app.state.identifying)
+    app.state.door = Door()
     app.state.recording = Batcher(partial(uploads.record, aggregator))
     for routes in (
         check_in_routes,

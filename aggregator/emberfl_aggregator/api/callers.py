@@ -28,8 +28,9 @@ Service = Annotated[Aggregator, Depends(_aggregator)]
 Secret = Annotated[str, Depends(_secret)]
 
 
-def _device(aggregator: Service, secret: Secret) -> str:
-    return credentials.identify_device(aggregator, hash_secret(secret))
+async def _device(request: Request, secret: Secret) -> str:
+    name: str = await request.app.state.identifying.ask(hash_secret(secret))
+    return name
 
 
 def reader(aggregator: Service, secret: Secret) -> credentials.Caller:

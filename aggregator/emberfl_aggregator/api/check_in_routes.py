@@ -6,11 +6,10 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request
-from fastapi.concurrency import run_in_threadpool
 
 from emberfl_aggregator.api.batching import Batcher
 from emberfl_aggregator.api.callers import Secret
-from emberfl_aggregator.service import check_ins, credentials, orders
+from emberfl_aggregator.service import check_ins, orders
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import UnauthenticatedError
 from emberfl_shared.protocol import CheckIn, Orders
@@ -20,8 +19,8 @@ router = APIRouter(tags=["device"])
 
 
 class Reception:
-    def __init__(self, aggregator: Aggregator) -> None:
-        self._aggregator = aggregator
+    def __init__(self, aggregator: Aggregator, identifying: Batcher[str, str]) -> None:
+        self._aggregator, self._identifying = aggregator, identifying
         self._hearing: Batcher[check_ins.Call, check_ins.Answer] = Batcher(
             partial(check_ins.check_in, aggregator)
         )
@@ -30,9 +29,7 @@ class Reception:
 
     async def name_of(self, credential_sha256: str) -> str:
         if credential_sha256 not in self._names:
-            self._names[credential_sha256] = await run_in_threadpool(
-                credentials.identify_device, self._aggregator, credential_sha256
-            )
+            self._names[credential_sha256] = await self._identifying.ask(credential_sha256)
         return self._names[credential_sha256]
 
     async def hear(self, call: check_ins.Call) -> Orders:

@@ -3,6 +3,7 @@
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 
+from emberfl_aggregator.api import workers
 from emberfl_aggregator.api.callers import Device, Service
 from emberfl_aggregator.service import deliveries, enrolment
 from emberfl_aggregator.service.refusals import NotFoundError
@@ -28,27 +29,33 @@ async def certificate_authority(aggregator: Service) -> str:
 
 
 @router.post("/enrolment", status_code=204)
-def enrol(aggregator: Service, message: Enrolment) -> None:
-    enrolment.enrol(aggregator, message)
+async def enrol(aggregator: Service, message: Enrolment) -> None:
+    await workers.brief.run(enrolment.enrol, aggregator, message)
 
 
 @router.put("/device/assignments/{assignment}/checkpoint")
-def put_checkpoint(
+async def put_checkpoint(
     aggregator: Service, device: Device, assignment: Name, note: CheckpointNote
 ) -> Plan:
-    return deliveries.accept_checkpoint(aggregator, device, assignment, note)
+    return await workers.lengthy.run(
+        deliveries.accept_checkpoint, aggregator, device, assignment, note
+    )
 
 
 @router.put("/device/assignments/{assignment}/progress")
-def put_progress(aggregator: Service, device: Device, assignment: Name, note: ProgressNote) -> Plan:
-    return deliveries.accept_progress(aggregator, device, assignment, note)
+async def put_progress(
+    aggregator: Service, device: Device, assignment: Name, note: ProgressNote
+) -> Plan:
+    return await workers.brief.run(deliveries.accept_progress, aggregator, device, assignment, note)
 
 
 @router.put("/device/assignments/{assignment}/result", status_code=204)
-def put_result(aggregator: Service, device: Device, assignment: Name, result: Result) -> None:
-    deliveries.accept_result(aggregator, device, assignment, result)
+async def put_result(aggregator: Service, device: Device, assignment: Name, result: Result) -> None:
+    await workers.lengthy.run(deliveries.accept_result, aggregator, device, assignment, result)
 
 
 @router.put("/device/assignments/{assignment}/failure", status_code=204)
-def put_failure(aggregator: Service, device: Device, assignment: Name, failure: Failure) -> None:
-    deliveries.accept_failure(aggregator, device, assignment, failure)
+async def put_failure(
+    aggregator: Service, device: Device, assignment: Name, failure: Failure
+) -> None:
+    await workers.brief.run(deliveries.accept_failure, aggregator, device, assignment, failure)

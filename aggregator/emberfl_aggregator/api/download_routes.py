@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException
 from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
+from emberfl_aggregator import connections
+from emberfl_aggregator.api import workers
 from emberfl_aggregator.api.callers import Device, Service
 from emberfl_aggregator.service import downloads, promotions
 from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.refusals import BusyError
 from emberfl_aggregator.service.uploads import Upload
 from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_shared.fields import Name, Sha256
@@ -21,7 +25,7 @@ router = APIRouter(prefix="/device", tags=["device"])
 
 
 @router.get("/assignments/{assignment}/models/{sha256}")
-def download_model(
+async def download_model(
     aggregator: Service,
     device: Device,
     assignment: Name,
@@ -30,28 +34,32 @@ def download_model(
     byte_range: ByteRange = "",
 ) -> StreamingResponse:
     """In the codec's format, as a difference from `base` if one is named."""
-    stored = downloads.model(aggregator, device, assignment, sha256, base)
+    stored = await workers.lengthy.run(
+        downloads.model, aggregator, device, assignment, sha256, base
+    )
     return _send(aggregator, assignment, stored, byte_range)
 
 
 @router.get("/assignments/{assignment}/checkpoints/{sha256}")
-def download_checkpoint(
+async def download_checkpoint(
     aggregator: Service,
     device: Device,
     assignment: Name,
     sha256: Sha256,
     byte_range: ByteRange = "",
 ) -> StreamingResponse:
-    stored = downloads.checkpoint(aggregator, Upload(device, assignment, sha256))
+    upload = Upload(device, assignment, sha256)
+    stored = await workers.lengthy.run(downloads.checkpoint, aggregator, upload)
     return _send(aggregator, assignment, stored, byte_range)
 
 
 @router.get("/promotions/{sha256}")
-def download_promotion(
+async def download_promotion(
     aggregator: Service, device: Device, sha256: Sha256, byte_range: ByteRange = ""
 ) -> StreamingResponse:
     """A safetensors file."""
-    return _send(aggregator, None, promotions.stored(aggregator, device, sha256), byte_range)
+    stored = await workers.lengthy.run(promotions.stored, aggregator, device, sha256)
+    return _send(aggregator, None, stored, byte_range)
 
 
 def _send(
@@ -65,6 +73,7 @@ def _send(
             416, f"there are {length} bytes", {"Content-Range": f"bytes */{length}"}
         )
     headers = {"Accept-Ranges": "bytes", "Content-Length": str(length - start)}
+    headers |= connections.closing_after(length - start)
     if wanted:
         headers["Content-Range"] = f"bytes {start}-{length - 1}/{length}"
     sent = 0
@@ -75,9 +84,10 @@ def _send(
             sent += len(chunk)
             yield chunk
 
-    def record() -> None:
+    async def record() -> None:
         if assignment:
-            downloads.count_sent(aggregator, assignment, sent)
+            with suppress(BusyError):  # It is only a statistic.
+                await workers.brief.run(downloads.count_sent, aggregator, assignment, sent)
 
     return StreamingResponse(
         counted(),

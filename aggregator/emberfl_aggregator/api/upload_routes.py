@@ -13,6 +13,8 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
+from emberfl_aggregator import connections
+from emberfl_aggregator.api import workers
 from emberfl_aggregator.api.callers import Device, Service
 from emberfl_aggregator.service import uploads
 from emberfl_aggregator.service.refusals import TooLargeError
@@ -125,6 +127,7 @@ def upload_options(_device: Device, assignment: Name) -> Response:
 
 @router.post("", status_code=201)
 async def create_upload(
+    request: Request,
     aggregator: Service,
     device: Device,
     _tus: Tus,
@@ -136,9 +139,10 @@ async def create_upload(
     sha256, is_checkpoint = _read_metadata(upload_metadata)
     upload = uploads.Upload(device, assignment, sha256)
     await _end_earlier_request(device, assignment)
-    offset = await run_in_threadpool(
-        uploads.create, aggregator, upload, upload_length, is_checkpoint=is_checkpoint
-    )
+    async with request.app.state.door.turn(upload_length):
+        offset = await workers.brief.run(
+            uploads.create, aggregator, upload, upload_length, is_checkpoint=is_checkpoint
+        )
     return _reply(201, {"Location": f"uploads/{upload.sha256}", "Upload-Offset": str(offset)})
 
 
@@ -148,7 +152,7 @@ async def upload_offset(
 ) -> Response:
     upload = uploads.Upload(device, assignment, sha256)
     await _end_earlier_request(device, assignment)
-    known = await run_in_threadpool(uploads.position, aggregator, upload)
+    known = await workers.brief.run(uploads.position, aggregator, upload)
     metadata = f"sha256 {base64.b64encode(sha256.encode()).decode()}"
     headers = {"Upload-Offset": str(known.offset), "Upload-Length": str(known.length)}
     return _reply(200, headers | {"Upload-Metadata": metadata})
@@ -169,28 +173,31 @@ async def append_to_upload(
         raise HTTPException(415, f"send Content-Type: {TUS_CONTENT_TYPE}")
     upload = uploads.Upload(device, assignment, sha256)
     await _end_earlier_request(device, assignment)
-    _arriving[device, assignment] = body
+    _arriving[device, assignment], door = body, request.app.state.door
     try:
-        known = await run_in_threadpool(uploads.position, aggregator, upload)
+        with door.keeping_one_waiting():
+            known = await workers.brief.run(uploads.position, aggregator, upload)
         offset, length = known.offset, known.length
         uploads.require_offset(offset, upload_offset)
         async for segment in body.segments():
             if offset + len(segment) > length:
                 raise TooLargeError(f"the body runs past the upload's length of {length}")
-            stored = await run_in_threadpool(
-                uploads.store,
-                aggregator,
-                upload,
-                offset,
-                segment,
-                is_checkpoint=known.is_checkpoint,
-            )
-            await request.app.state.recording.ask(stored)
+            with door.keeping_one_waiting():
+                stored = await run_in_threadpool(
+                    uploads.store,
+                    aggregator,
+                    upload,
+                    offset,
+                    segment,
+                    is_checkpoint=known.is_checkpoint,
+                )
+                await request.app.state.recording.ask(stored)
             offset += len(segment)
     finally:
         del _arriving[device, assignment]
         body.saved.set()
-    return _reply(204, {"Upload-Offset": str(offset)})
+    closing = connections.closing_after(length) if offset == length else {}
+    return _reply(204, {"Upload-Offset": str(offset)} | closing)
 
 
 def _read_metadata(metadata: str) -> tuple[str, bool]:

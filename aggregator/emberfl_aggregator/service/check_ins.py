@@ -47,6 +47,8 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
         devices = queries.devices_named(change.session, [call.device for call in calls])
         in_hand = queries.open_assignments(change.session, devices)
         _fetch_ahead(change, [assignment for held in in_hand.values() for assignment in held])
+        new_runs = [c.device for c in calls if devices[c.device].run != c.message.run]
+        offers = queries.offers_of(change.session, new_runs)
         believed, refusals, appeared = set(), {}, False
         for n, call in enumerate(calls):
             device = devices[call.device]
@@ -56,7 +58,10 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
                 refusals[n] = ConflictError(clones.REFUSAL)
             elif verdict == "admitted":
                 believed.add(n)
+                if device.run != call.message.run:
+                    _offer(change, offers, device.name, call.message.tasks)
                 appeared |= _hear(change, device, in_hand[device.name], call.message)
+        _end_rests(change, {calls[n].device for n in believed}.intersection(new_runs))
         if appeared:
             round_driver.sweep(change, only_wanting=True)
         given = orders.make(aggregator, change.session, devices)
@@ -105,8 +110,6 @@ def _hear(
     if message.pause and message.pause != device.pause:
         change.tell("paused", f"{name} paused: {PAUSE_MEANINGS[message.pause]}", device=name)
     device.run, device.last_seen, device.pause = message.run, change.now, message.pause
-    if restarted:
-        _start_afresh(change, name, message)
     if message.shelf:
         device.shelf = message.shelf.model_dump(exclude={"awaited"})
 
@@ -126,11 +129,18 @@ def set_offers(change: Change, device: str, tasks: list[str]) -> None:
     change.session.add_all(OfferRow(task=task, device=device) for task in set(tasks))
 
 
-def _start_afresh(change: Change, device: str, message: CheckIn) -> None:
-    set_offers(change, device, message.tasks)
-    # Its owner may have mended what made it fail.
-    own_rows = col(ParticipantRow.device) == device
-    change.session.exec(update(ParticipantRow).where(own_rows).values(rests_until=0))
+def _offer(change: Change, known: dict[str, set[str]], device: str, tasks: list[str]) -> None:
+    """A site that gets its power back restarts thousands of agents, with the tasks they had."""
+    if known.get(device) != set(tasks):
+        set_offers(change, device, tasks)
+        known[device] = set(tasks)
+
+
+def _end_rests(change: Change, restarted: set[str]) -> None:
+    """Their owners may have mended what made them fail."""
+    if restarted:
+        theirs = col(ParticipantRow.device).in_(restarted)
+        change.session.exec(update(ParticipantRow).where(theirs).values(rests_until=0))
 
 
 def _record_cut(change: Change, assignment: AssignmentRow, device: DeviceRow) -> None:

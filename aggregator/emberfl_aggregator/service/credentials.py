@@ -1,5 +1,6 @@
 """Who may call: operators and readers by their tokens, and devices by their credentials."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,8 @@ from emberfl_shared.views import Page, TokenRequest, TokenSummary, TokenView
 
 JOIN_LIFETIME = 86_400.0
 PROFILE_TOKEN = "operator"
-_DEVICE = select(DeviceRow.name, DeviceRow.revoked, DeviceRow.credential_sha256).where(
-    DeviceRow.credential_sha256 == bindparam("sha256")
+_DEVICES = select(DeviceRow.name, DeviceRow.revoked, DeviceRow.credential_sha256).where(
+    col(DeviceRow.credential_sha256).in_(bindparam("hashes", expanding=True))
 )
 
 
@@ -45,13 +46,12 @@ def identify_caller(aggregator: Aggregator, token_sha256: str) -> Caller:
     return Caller(row.name, row.kind == "operator", token_sha256)
 
 
-def identify_device(aggregator: Aggregator, credential_sha256: str) -> str:
+def identify_devices(aggregator: Aggregator, hashes: Sequence[str]) -> list[str | EmberError]:
+    """The name of each credential's device, or its refusal."""
     with aggregator.database.engine.connect() as connection:
-        device = connection.execute(_DEVICE, {"sha256": credential_sha256}).first()
-    if refusal := refusal_of(device, credential_sha256):
-        raise refusal
-    assert device
-    return str(device.name)
+        rows = connection.execute(_DEVICES, {"hashes": hashes})
+        devices = {row.credential_sha256: row for row in rows}
+    return [refusal_of(devices.get(sha256), sha256) or devices[sha256].name for sha256 in hashes]
 
 
 def refusal_of(device: Any, credential_sha256: str) -> EmberError | None:

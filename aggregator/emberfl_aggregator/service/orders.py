@@ -8,7 +8,7 @@ from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import promotions, queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, LabelRow, OfferRow
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, LabelRow
 from emberfl_shared.protocol import Assignment, Orders, Plan, RemoteCheckpoint
 
 MAX_BASES = 8
@@ -28,11 +28,8 @@ def make(
         job.name: job for job in session.exec(select(JobRow).where(JobRow.state == "running"))
     }
     running_tasks, promoted = {job.task for job in running.values()}, promotions.current(session)
-    tasks, labels = defaultdict(set), defaultdict(set)
-    if running or promoted:
-        offers = select(OfferRow.device, OfferRow.task).where(col(OfferRow.device).in_(devices))
-        for name, task in session.exec(offers):
-            tasks[name].add(task)
+    tasks = defaultdict(set, queries.offers_of(session, devices if running or promoted else ()))
+    labels = defaultdict(set)
     if any(promotion.target for promotion in promoted):
         given = select(LabelRow.device, LabelRow.label).where(col(LabelRow.device).in_(devices))
         for name, label in session.exec(given):

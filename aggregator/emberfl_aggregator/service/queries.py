@@ -1,6 +1,6 @@
 """Look-ups that several services share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from sqlmodel import Session, col, func, select
 from sqlmodel.sql.expression import SelectOfScalar
@@ -167,6 +167,15 @@ def others_hold_devices(session: Session, job: JobRow) -> bool:
 
 def labels_of(session: Session, device: str) -> list[str]:
     return sorted(session.exec(select(LabelRow.label).where(LabelRow.device == device)))
+
+
+def offers_of(session: Session, devices: Collection[str]) -> dict[str, set[str]]:
+    tasks: dict[str, set[str]] = {name: set() for name in devices}
+    if devices:
+        offers = select(OfferRow.device, OfferRow.task).where(col(OfferRow.device).in_(devices))
+        for name, task in session.exec(offers):
+            tasks[name].add(task)
+    return tasks
 
 
 def tasks_offered(session: Session) -> Sequence[str]:

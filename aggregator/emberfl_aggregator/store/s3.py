@@ -8,10 +8,11 @@ from datetime import timedelta
 from obstore.exceptions import BaseError, NotFoundError
 from obstore.store import S3Store
 
-from emberfl_shared.durable import READ_BYTES, Chunk
+from emberfl_shared.durable import Chunk
 from emberfl_shared.errors import EmberError
 
 PART_BYTES = 8 << 20
+RANGE_BYTES = 1 << 20
 
 
 class BucketStore:
@@ -39,11 +40,11 @@ class BucketStore:
     def stream(self, key: str, start: int = 0) -> Iterator[bytes]:
         """In ranges, so that a slow reader holds neither a connection nor much memory."""
         with self._as_os_errors():
-            reply = self._bucket.get(key, options={"range": (start, start + 4 * READ_BYTES)})
+            reply = self._bucket.get(key, options={"range": (start, start + RANGE_BYTES)})
             size = reply.meta["size"]
             yield bytes(reply.bytes())
-            for offset in range(start + 4 * READ_BYTES, size, 4 * READ_BYTES):
-                yield bytes(self._bucket.get_range(key, start=offset, length=4 * READ_BYTES))
+            for offset in range(start + RANGE_BYTES, size, RANGE_BYTES):
+                yield bytes(self._bucket.get_range(key, start=offset, length=RANGE_BYTES))
 
     def size(self, key: str) -> int | None:
         with suppress(FileNotFoundError), self._as_os_errors():

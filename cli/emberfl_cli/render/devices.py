@@ -78,7 +78,7 @@ def _row(device: DeviceView) -> Sequence[Cell]:
         None if device.job is None else str(device.interval or "never"),
         None if device.miss_probability is None else f"{device.miss_probability:.0%}",
         _models(device),
-        _trouble(device) or device.pause_reason or device.interval_reason,
+        _trouble(device) or device.pause_reason or (device.job and device.interval_reason),
     )
 
 

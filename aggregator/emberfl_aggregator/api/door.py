@@ -1,0 +1,40 @@
+"""Lets large uploads begin only as fast as they can be stored.
+
+One that waits here holds no memory, and one that has begun and must wait holds megabytes. Those
+on slow links never wait for the aggregator, so any number of them are let in.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from emberfl_aggregator.connections import LARGE_TRANSFER
+
+MOST_WAITING = 8
+LONGEST_WAIT = 45.0  # under an agent's patience, and a proxy's
+_GLANCE_SECONDS = 0.01
+
+
+class Door:
+    def __init__(self) -> None:
+        self._queue, self._waiting = asyncio.Lock(), 0
+
+    @asynccontextmanager
+    async def turn(self, length: int) -> AsyncIterator[None]:
+        if length < LARGE_TRANSFER:
+            yield
+            return
+        give_up = time.monotonic() + LONGEST_WAIT
+        async with self._queue:
+            while self._waiting >= MOST_WAITING and time.monotonic() < give_up:
+                await asyncio.sleep(_GLANCE_SECONDS)
+            yield
+
+    @contextmanager
+    def keeping_one_waiting(self) -> Iterator[None]:
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
