@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+from sqlalchemy.exc import OperationalError
 
 from emberfl_agent.daemon.link import UnreachableError, backoff
 from emberfl_aggregator import connections
@@ -95,8 +96,8 @@ def test_a_large_upload_waits_while_others_wait_for_the_store_and_a_small_one_do
         entrance, begun = door.Door(), []
 
         async def begin(length):
-            async with entrance.turn(length):
-                begun.append(length)
+            await entrance.turn(length)
+            begun.append(length)
 
         with ExitStack() as backlog:
             for _ in range(door.MOST_WAITING):
@@ -128,3 +129,24 @@ def test_a_restarted_agent_offers_the_tasks_that_it_has_now(server):
         device.task = task
         device.reboot()
         assert server.fleet()["a"]["tasks"] == [task]
+
+
+def test_a_database_that_is_away_is_tried_once_for_a_batch():
+    tries = []
+
+    def serve(requests):
+        tries.append(len(requests))
+        raise OperationalError("connect", None, OSError())
+
+    async def scenario():
+        batcher = batching.Batcher(serve)
+        return await asyncio.gather(*map(batcher.ask, range(5)), return_exceptions=True)
+
+    assert [type(answer) for answer in asyncio.run(scenario())] == [OperationalError] * 5
+    assert tries == [5]
+
+
+def test_a_busy_aggregator_is_still_ready(server, monkeypatch):
+    monkeypatch.setattr(limits, "REQUESTS_A_WINDOW", 0)
+    monkeypatch.setattr(limits, "_is_overloaded", lambda: True)
+    assert server.http.get("/ready").status_code == 204

@@ -1,11 +1,13 @@
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
 from emberfl_aggregator.service import copying, inventory
-from emberfl_aggregator.store.stores import Places, holding
+from emberfl_aggregator.store.stores import Places, Stores, holding
 from emberfl_cli.main import main
 from emberfl_shared.errors import EmberError
 from tests.support.scripted import Scripted, ok, weights
@@ -102,3 +104,42 @@ def test_mistakes_are_refused_and_change_nothing(server, tmp_path):
     (tmp_path / "junk/emberfl.db").write_bytes(b"not a database" * 100)
     assert "file is not a database" in emberfl("verify", "--state", tmp_path / "junk").stderr
     assert inventory.verify(server.places).faults == []
+
+
+def test_a_copy_cannot_open_the_live_stores(server, tmp_path):
+    copy, live = tmp_path / "copy", str(server.state / "blobs")
+    copying.back_up(server.places, copy)
+    with pytest.raises(EmberError, match="another fleet"):
+        copying.restore(copy, Places(tmp_path / "drill", store=live))
+    copying.restore(copy, Places(tmp_path / "drill"))
+    for state in (copy, tmp_path / "drill"):
+        for places in (Places(state, store=live), replace(server.places, state=state)):
+            with pytest.raises(EmberError, match="another fleet"):
+                Stores(places).claim()
+
+
+def test_an_interrupted_restore_can_be_run_again(server, tmp_path, monkeypatch):
+    copying.back_up(server.places, tmp_path / "copy")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(copying, "_copy_rows", lambda *_: 1 / 0)
+        copying.restore(tmp_path / "copy", Places(tmp_path / "new"))
+    assert copying.restore(tmp_path / "copy", Places(tmp_path / "new")).faults == []
+    assert Scripted(tmp_path / "new").job() == server.job()
+
+
+def test_the_live_store_never_stands_in_for_a_backups(server, tmp_path, monkeypatch):
+    copy = tmp_path / "copy"
+    copying.back_up(server.places, copy)
+    monkeypatch.setenv("EMBERFL_STORE", str(server.state / "blobs"))
+    assert f"Verified {copy}" in emberfl("verify", copy).stderr
+    assert "is not the store that goes with" in emberfl("verify", "--state", copy).stderr
+    shutil.rmtree(copy / "blobs")
+    assert emberfl("verify", copy).exit_code == 1
+    with pytest.raises(EmberError, match="is not the store that goes with"):
+        copying.restore(copy, Places(tmp_path / "new"))
+    assert not (tmp_path / "new").exists()
+
+
+def test_no_part_of_a_password_is_shown():
+    refusal = emberfl("verify", "--database", "postgresql://u:pa@ssw0rd@127.0.0.1:1/x").stderr
+    assert "%40" in refusal and "ssw0rd" not in refusal

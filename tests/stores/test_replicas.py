@@ -1,5 +1,6 @@
 """Two aggregators on one PostgreSQL and one bucket."""
 
+import errno
 import hashlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,24 @@ def test_a_replica_that_hangs_while_averaging_is_overtaken_and_does_no_harm(pair
         wakes.set()
         stale.result()
     assert (closings(one), one.model()["w"].tolist()) == ([1, 2], [2] * 4)
+
+
+def test_a_replica_that_cannot_store_the_model_is_overtaken(pair, monkeypatch):
+    one, two = pair
+    (device,) = one.join("a")
+    one.start(rounds=2)
+    ok(device.deliver(weights(1)))
+
+    def failing(*_):
+        one.now += 2
+        background.sweep(one.aggregator)
+        raise OSError(errno.EHOSTUNREACH, "no route")
+
+    monkeypatch.setattr(one.aggregator.models, "save", failing)
+    for _ in range(4):
+        one.settle()
+    two.settle()
+    assert closings(two) == [1]
 
 
 def test_news_reaches_a_device_that_waits_at_another_replica(pair):

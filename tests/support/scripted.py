@@ -86,7 +86,7 @@ class Scripted:
         """Let time pass, with the devices in `alive` checking in."""
         until = self.now + seconds
         while self.now < until:
-            self.now = min(until, self.now + 8)
+            self.now = min(until, self.now + 4)
             for device in alive:
                 device.check_in()
             self.settle()

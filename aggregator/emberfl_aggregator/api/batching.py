@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from sqlalchemy.exc import DBAPIError
-
+from emberfl_aggregator.api.problems import DATABASE_AWAY
 from emberfl_aggregator.service.refusals import BusyError
 
 AskedT = TypeVar("AskedT")
@@ -53,9 +52,7 @@ class Batcher(Generic[AskedT, AnswerT]):
         try:
             return self._serve(requests)
         except Exception as error:
-            if len(requests) == 1 or (
-                isinstance(error, DBAPIError) and error.connection_invalidated
-            ):
+            if len(requests) == 1 or isinstance(error, DATABASE_AWAY):
                 return [error] * len(requests)
         # One request's fault must not become its neighbours'.
         return [self._answers([request])[0] for request in requests]

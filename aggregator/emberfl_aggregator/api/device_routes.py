@@ -37,7 +37,7 @@ async def enrol(aggregator: Service, message: Enrolment) -> None:
 async def put_checkpoint(
     aggregator: Service, device: Device, assignment: Name, note: CheckpointNote
 ) -> Plan:
-    return await workers.lengthy.run(
+    return await workers.checkpoints.run(
         deliveries.accept_checkpoint, aggregator, device, assignment, note
     )
 
@@ -51,7 +51,7 @@ async def put_progress(
 
 @router.put("/device/assignments/{assignment}/result", status_code=204)
 async def put_result(aggregator: Service, device: Device, assignment: Name, result: Result) -> None:
-    await workers.lengthy.run(deliveries.accept_result, aggregator, device, assignment, result)
+    await workers.results.run(deliveries.accept_result, aggregator, device, assignment, result)
 
 
 @router.put("/device/assignments/{assignment}/failure", status_code=204)

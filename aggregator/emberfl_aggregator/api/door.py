@@ -5,9 +5,10 @@ on slow links never wait for the aggregator, so any number of them are let in.
 """
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
 
 from emberfl_aggregator.connections import LARGE_TRANSFER
 
@@ -20,16 +21,12 @@ class Door:
     def __init__(self) -> None:
         self._queue, self._waiting = asyncio.Lock(), 0
 
-    @asynccontextmanager
-    async def turn(self, length: int) -> AsyncIterator[None]:
-        if length < LARGE_TRANSFER:
-            yield
-            return
-        give_up = time.monotonic() + LONGEST_WAIT
-        async with self._queue:
-            while self._waiting >= MOST_WAITING and time.monotonic() < give_up:
-                await asyncio.sleep(_GLANCE_SECONDS)
-            yield
+    async def turn(self, length: int) -> None:
+        if length >= LARGE_TRANSFER:
+            with anyio.move_on_after(LONGEST_WAIT):
+                async with self._queue:
+                    while self._waiting >= MOST_WAITING:
+                        await asyncio.sleep(_GLANCE_SECONDS)
 
     @contextmanager
     def keeping_one_waiting(self) -> Iterator[None]:

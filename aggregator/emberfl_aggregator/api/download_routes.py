@@ -17,6 +17,7 @@ from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import BusyError
 from emberfl_aggregator.service.uploads import Upload
 from emberfl_aggregator.store.repositories import StoredBytes
+from emberfl_shared.durable import READ_BYTES
 from emberfl_shared.fields import Name, Sha256
 
 ByteRange = Annotated[str, Header(alias="Range")]
@@ -34,9 +35,7 @@ async def download_model(
     byte_range: ByteRange = "",
 ) -> StreamingResponse:
     """In the codec's format, as a difference from `base` if one is named."""
-    stored = await workers.lengthy.run(
-        downloads.model, aggregator, device, assignment, sha256, base
-    )
+    stored = await workers.models.run(downloads.model, aggregator, device, assignment, sha256, base)
     return _send(aggregator, assignment, stored, byte_range)
 
 
@@ -49,7 +48,7 @@ async def download_checkpoint(
     byte_range: ByteRange = "",
 ) -> StreamingResponse:
     upload = Upload(device, assignment, sha256)
-    stored = await workers.lengthy.run(downloads.checkpoint, aggregator, upload)
+    stored = await workers.checkpoints.run(downloads.checkpoint, aggregator, upload)
     return _send(aggregator, assignment, stored, byte_range)
 
 
@@ -58,7 +57,7 @@ async def download_promotion(
     aggregator: Service, device: Device, sha256: Sha256, byte_range: ByteRange = ""
 ) -> StreamingResponse:
     """A safetensors file."""
-    stored = await workers.lengthy.run(promotions.stored, aggregator, device, sha256)
+    stored = await workers.models.run(promotions.stored, aggregator, device, sha256)
     return _send(aggregator, None, stored, byte_range)
 
 
@@ -81,8 +80,10 @@ def _send(
     def counted() -> Iterator[bytes]:
         nonlocal sent
         for chunk in stored.stream(start):
-            sent += len(chunk)
-            yield chunk
+            # TLS gives a closing connection's last write only 30 s, so none may be large.
+            for part in (chunk[at : at + READ_BYTES] for at in range(0, len(chunk), READ_BYTES)):
+                sent += len(part)
+                yield part
 
     async def record() -> None:
         if assignment:

@@ -5,7 +5,9 @@ import logging
 from fastapi import APIRouter, HTTPException
 from sqlmodel import select
 
+from emberfl_aggregator.api import workers
 from emberfl_aggregator.api.callers import Service
+from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.store.tables import TokenRow
 
 log = logging.getLogger(__name__)
@@ -19,14 +21,18 @@ async def health() -> None:
 
 
 @router.get("/ready", status_code=204)
-def ready(aggregator: Service) -> None:
+async def ready(aggregator: Service) -> None:
     """204 if the database and the blob store answer and the process is not stopping; else 503."""
     try:
-        with aggregator.database.read() as session:
-            session.exec(select(TokenRow.kind).limit(1)).all()
-        aggregator.blobs.size("jobs/readiness-probe")
+        await workers.probes.run(_read_both_stores, aggregator)
     except Exception as error:  # Each driver has errors of its own.
         log.error("not ready: %s", error)
         raise HTTPException(503, "not ready") from None
     if aggregator.stopping:
         raise HTTPException(503, "not ready")
+
+
+def _read_both_stores(aggregator: Aggregator) -> None:
+    with aggregator.database.read() as session:
+        session.exec(select(TokenRow.kind).limit(1)).all()
+    aggregator.blobs.size("jobs/readiness-probe")

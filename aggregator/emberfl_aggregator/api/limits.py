@@ -32,10 +32,12 @@ class Limits:
         app: ASGIApp = RequestBodyLimitMiddleware(self._app, limit)  # for an undeclared length
         if int(headers.get("content-length", 0)) > limit:
             app = problems.problem(413, f"the body of this request is at most {limit:,} bytes")
+        elif scope["path"] in ("/v1/health", "/v1/ready"):
+            pass  # A balancer would move a busy replica's devices onto the others.
         elif wait := self._wait_for(headers.get("authorization") or (scope["client"] or "?")[0]):
             rate = f"a caller may make {REQUESTS_A_WINDOW:,} requests in {WINDOW_SECONDS} s"
             app = problems.problem(429, rate, {"Retry-After": str(wait)})
-        elif _is_overloaded() and scope["path"] != "/v1/health":
+        elif _is_overloaded():
             app = problems.problem(503, "the aggregator is overloaded")
         await app(scope, _impatient(receive), send)
 

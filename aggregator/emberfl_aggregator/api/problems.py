@@ -20,7 +20,7 @@ from emberfl_shared.settings_file import explain
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 3
-_DATABASE_AWAY = (OperationalError, InternalError, PoolTimeoutError)
+DATABASE_AWAY = (OperationalError, InternalError, PoolTimeoutError)
 _STATUSES: dict[type[Exception], int] = {
     refusals.UnauthenticatedError: 401,
     refusals.ForbiddenError: 403,
@@ -45,7 +45,7 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
 
 def install(app: FastAPI) -> None:
     kinds = (EmberError, RequestValidationError, HTTPException, ClientDisconnect)
-    for kind in (*kinds, OSError, *_DATABASE_AWAY):
+    for kind in (*kinds, OSError, *DATABASE_AWAY):
         app.add_exception_handler(kind, _respond)
     app.add_exception_handler(Exception, _apologise)
 

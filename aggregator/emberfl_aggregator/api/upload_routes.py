@@ -11,6 +11,7 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from emberfl_aggregator import connections
@@ -138,8 +139,12 @@ async def create_upload(
     """The metadata's `sha256` names the upload, so creating it again finds it again."""
     sha256, is_checkpoint = _read_metadata(upload_metadata)
     upload = uploads.Upload(device, assignment, sha256)
+    door = request.app.state.door
     await _end_earlier_request(device, assignment)
-    async with request.app.state.door.turn(upload_length):
+    await door.turn(upload_length)
+    if await request.is_disconnected():
+        raise ClientDisconnect  # Beginning it would drop what the device has sent since.
+    with door.keeping_one_waiting():
         offset = await workers.brief.run(
             uploads.create, aggregator, upload, upload_length, is_checkpoint=is_checkpoint
         )

@@ -33,4 +33,8 @@ class Workers:
 
 
 brief = Workers(3, "brief")  # a transaction or two
-lengthy = Workers(4, "lengthy")  # also reads a whole upload or model
+# These wait for stores, and are apart so that one slow store holds up nothing else.
+results = Workers(3, "results")
+checkpoints = Workers(3, "checkpoints")
+models = Workers(2, "models")
+probes = Workers(2, "probes")

@@ -24,7 +24,7 @@ COMPLAINT_SECONDS = 30.0
 def sweep(aggregator: Aggregator, *, forgive: bool = False) -> None:
     with aggregator.change() as change:
         round_driver.sweep(change, forgive=forgive)
-        if aggregator.database.is_shared:
+        if aggregator.database.is_shared and aggregator.averaging:
             round_driver.keep_claims(change)
 
 

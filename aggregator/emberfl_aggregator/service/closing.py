@@ -73,6 +73,7 @@ def _take_over(aggregator: Aggregator, row: RoundRow) -> bool:
 
 
 def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
+    aggregator.averaging = True
     try:
         with showing_store_faults(aggregator, row):
             _close(aggregator, row)
@@ -88,6 +89,8 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
     except EmberError as error:
         with _amending(aggregator, row) as (change, current):
             round_driver.fail_job(change, current, str(error))
+    finally:
+        aggregator.averaging = False
 
 
 def _close(aggregator: Aggregator, row: RoundRow) -> None:

@@ -91,7 +91,7 @@ class Aggregator:
         self.replica = secrets.token_hex(4) if self.database.is_shared else "only"
         self.models = ModelStore(self.blobs)
         self.wakeups = Wakeups()
-        self.stopping = False
+        self.stopping = self.averaging = False
         self.chores_due = threading.Event()
         self.decoding = threading.Semaphore(2)  # Bounds memory when many updates land at once.
 

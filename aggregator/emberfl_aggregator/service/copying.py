@@ -1,11 +1,12 @@
 """Copies a fleet's state from one set of stores to another: backup, restore, and moving."""
 
+import secrets
 import shutil
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sqlmodel import Session, col, func, select, update
+from sqlmodel import Session, col, delete, func, select, update
 
 from emberfl_aggregator.service import inventory
 from emberfl_aggregator.service.inventory import Findings, Item
@@ -24,6 +25,7 @@ from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.trust import PROFILE_FILE
 
 ROWS_AT_ONCE = 2000
+_NEXT_OWNER = "copying"
 
 
 def back_up(source: Places, folder: Path) -> Findings:
@@ -48,8 +50,9 @@ def _copy(source_places: Places, target_places: Places) -> Findings:
         target = Stores(replace(target_places, checkpoint_stores=()))
         with closing(target.database):
             _require_empty(target)
-            with source.database.read() as session:
-                claim(target.blobs, session.get_one(ConstantRow, OWNER_KEY).value)
+            # With its original's name, a copy could open the live stores and collect their blobs.
+            fleet = target.constant(_NEXT_OWNER, lambda: secrets.token_hex(16))
+            claim(target.blobs, fleet)
 
             def fetch(item: Item) -> Item:
                 with suppress(BadBlobError):
@@ -58,7 +61,7 @@ def _copy(source_places: Places, target_places: Places) -> Findings:
                 return replace(item, pieces=tuple(replace(p, store=MAIN) for p in item.pieces))
 
             with inventory.settled(source, target.uploads, fetch) as (snapshot, findings):
-                _copy_rows(snapshot, target)
+                _copy_rows(snapshot, target, fleet)
     profile, copy = source_places.state / PROFILE_FILE, target_places.state / PROFILE_FILE
     if profile.exists() and not copy.exists():
         write_durably(copy, read_chunks(profile))
@@ -67,20 +70,24 @@ def _copy(source_places: Places, target_places: Places) -> Findings:
 
 def _require_empty(target: Stores) -> None:
     with target.database.read() as session:
-        if any(session.exec(select(table)).first() for table in (ConstantRow, DeviceRow, JobRow)):
+        constants = select(ConstantRow.name).where(ConstantRow.name != _NEXT_OWNER)
+        queries = (constants, select(DeviceRow.name), select(JobRow.name))
+        if any(session.exec(query).first() for query in queries):
             raise EmberError(
                 f"{target.database.title} already holds a fleet; restore into an empty one"
             )
 
 
-def _copy_rows(snapshot: Session, target: Stores) -> None:
+def _copy_rows(snapshot: Session, target: Stores, fleet: str) -> None:
     with target.database.write() as session:
+        session.exec(delete(ConstantRow))
         for table in METADATA.sorted_tables:
             rows = snapshot.connection().execute(
                 table.select().execution_options(yield_per=ROWS_AT_ONCE)
             )
             for some in rows.mappings().partitions():
                 session.connection().execute(table.insert(), [dict(row) for row in some])
+        session.get_one(ConstantRow, OWNER_KEY).value = fleet
         session.exec(update(SegmentRow).values(store=MAIN))
         if target.database.is_shared:
             counter = func.pg_get_serial_sequence(EventRow.__tablename__, "id")

@@ -10,6 +10,7 @@ from sqlalchemy.exc import DatabaseError
 from sqlmodel import Session, col, func, select
 
 from emberfl_aggregator.service import collection, promotions
+from emberfl_aggregator.store.blobs import read
 from emberfl_aggregator.store.models import layout_key, model_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, Repositories
 from emberfl_aggregator.store.stores import DATABASE_FILE, OWNER_KEY, Places, Stores
@@ -48,11 +49,20 @@ def existing(places: Places) -> Iterator[Stores]:
         stores = Stores(places)
         with closing(stores.database):
             with stores.database.read() as session:
-                if session.get(ConstantRow, OWNER_KEY) is None:
+                if (fleet := session.get(ConstantRow, OWNER_KEY)) is None:
                     raise EmberError(f"{stores.database.title} holds no fleet")
+                _require_own_store(stores, fleet.value)
             yield stores
     except DatabaseError as error:
         raise EmberError(f"the database failed: {error.orig}") from None
+
+
+def _require_own_store(stores: Stores, fleet: str) -> None:
+    if stores.blobs.size(OWNER_KEY) is None or read(stores.blobs, OWNER_KEY) != fleet.encode():
+        raise EmberError(
+            f"{stores.blobs.title} is not the store that goes with {stores.database.title}; if its "
+            "aggregator has a --store, give that to `verify` or `backup`, and restore the backup"
+        )
 
 
 def verify(places: Places) -> Findings:

@@ -115,9 +115,11 @@ def sweep(change: Change, *, forgive: bool = False, only_wanting: bool = False) 
 
 
 def keep_claims(change: Change) -> None:
+    """Not on a round that the store holds up, as another replica may reach it."""
     own = (col(RoundRow.state) == "averaging", col(RoundRow.closer) == change.replica)
     stale = col(RoundRow.watched_at) < change.now - 1
-    change.session.exec(update(RoundRow).where(*own, stale).values(watched_at=change.now))
+    going_well = update(RoundRow).where(*own, stale, col(RoundRow.trouble).is_(None))
+    change.session.exec(going_well.values(watched_at=change.now))
 
 
 def relax(change: Change, row: RoundRow, *, or_tighten: bool = False) -> None:

@@ -44,6 +44,8 @@ class Postgres(Database):
     is_shared = True
 
     def __init__(self, address: str) -> None:
+        if address.count("@") > 1:  # Part of the password would be shown as the host.
+            raise EmberError("write an @ in the database's user or password as %40")
         try:
             url = make_url(address)
         except (ArgumentError, ValueError):

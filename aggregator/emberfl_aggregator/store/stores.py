@@ -84,7 +84,7 @@ def claim(store: BlobStore, fleet: str) -> str:
             raise EmberError(f"{store.title} is in use for something else; give an empty store")
         store.put(OWNER_KEY, fleet.encode())
     elif read(store, OWNER_KEY) != fleet.encode():
-        raise EmberError(f"{store.title} belongs to another fleet's database")
+        raise EmberError(f"{store.title} belongs to another fleet's database; give an empty store")
     return "claimed"
 
 

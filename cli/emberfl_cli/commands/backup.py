@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from emberfl_aggregator.service.inventory import Findings
     from emberfl_aggregator.store.stores import Places
 
+_EXISTING = click.Path(exists=True, file_okay=False, path_type=Path)
+
 
 @click.command()
 @places_options
@@ -31,7 +33,7 @@ def backup(places: "Places", folder: Path, as_json: bool) -> None:
 
 @click.command()
 @places_options
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("folder", type=_EXISTING)
 @json_option
 def restore(places: "Places", folder: Path, as_json: bool) -> None:
     """Fill empty stores from FOLDER: a backup, or a stopped aggregator's state folder."""
@@ -42,12 +44,19 @@ def restore(places: "Places", folder: Path, as_json: bool) -> None:
 
 @click.command()
 @places_options
+@click.argument("folder", type=_EXISTING, required=False)
 @json_option
-def verify(places: "Places", as_json: bool) -> None:
-    """Check the database, and every blob that it needs against its hash."""
-    from emberfl_aggregator.service import inventory
+def verify(places: "Places", folder: Path | None, as_json: bool) -> None:
+    """Check the database, and every blob that it needs against its hash.
 
-    _report(inventory.verify(places), "Verified", as_json)
+    Given FOLDER, it checks that backup alone, whatever the options and the environment say.
+    """
+    from emberfl_aggregator.service import inventory
+    from emberfl_aggregator.store.stores import Places
+
+    places = Places(folder) if folder else places
+    checked = "the fleet in PostgreSQL" if places.database else places.state
+    _report(inventory.verify(places), f"Verified {checked}", as_json)
 
 
 def _report(findings: "Findings", done: str, as_json: bool) -> None:

@@ -64,7 +64,7 @@ class TableSource:
     def __init__(self, data: Path, choices: Choices) -> None:
         self._label = choices.label or "label"
         self._folder, found = csv_files.find(data)
-        self._set_aside = csv_files.set_aside(found)
+        self._set_aside = csv_files.set_aside([file.name for file in found])
         self._names: list[str] = []
         self._columns: defaultdict[str, _Column] = defaultdict(_Column)
         labels = self._survey([file.name for file in found])
