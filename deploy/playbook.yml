@@ -37,9 +37,9 @@
           run_once: true
           changed_when: false
 
-        - name: Make a folder on the device
+        - name: Make a folder on the device # Not in /run or /tmp, which may be noexec.
           ansible.builtin.file:
-            path: /run/emberfl-source
+            path: /opt/emberfl-source
             state: "{{ item }}"
             mode: "0755"
           loop: [absent, directory]
@@ -48,7 +48,7 @@
         - name: Unpack the commit
           ansible.builtin.unarchive:
             src: "{{ here.path }}/source.tar.gz"
-            dest: /run/emberfl-source
+            dest: /opt/emberfl-source
           changed_when: false
 
         - name: Copy the task's files
@@ -67,7 +67,7 @@
         - name: Run the installer
           ansible.builtin.command:
             argv: >-
-              {{ ['/run/emberfl-source/deploy/install'] + task_options
+              {{ ['/opt/emberfl-source/deploy/install'] + task_options
                  + ([] if membership.stat.exists else join_options)
                  + emberfl_options | default([]) }}
             stdin: "{{ join_token }}"
@@ -85,7 +85,7 @@
       always:
         - name: Remove the device's copy
           ansible.builtin.file:
-            path: /run/emberfl-source
+            path: /opt/emberfl-source
             state: absent
           changed_when: false
 

@@ -2,7 +2,7 @@
 
     ROOT/releases/ID   named by all that went into it, so that a second run finds it
     ROOT/torch/ID      a torch that we installed, shared by the releases
-    ROOT/current       the release in use
+    ROOT/current       the release in use; uninstalling leaves its record in ROOT
 
 A folder counts only once it holds complete.json. This runs before anything is installed, so it
 has the standard library alone, and it must get as far as its error message on Python 3.8.
@@ -144,9 +144,9 @@ def build(root: Path, source: str, choices: Choices, caller: str) -> Path:
     _run(python.executable, "-m", "venv", work / "tools")
     torch = _own_torch(root, python, wanted) if wanted else None
     if torch:
-        python = replace(
-            python, versions=_read(torch)["versions"], links=[str(torch), *python.links]
-        )
+        numpy = {name: version for name, version in python.versions.items() if name == "numpy"}
+        versions = numpy | _read(torch)["versions"]
+        python = replace(python, versions=versions, links=[str(torch), *python.links])
     else:
         _say(f"Keeping this device's torch {python.versions['torch']}")
     _pip(work / "tools", "wheel", "--no-deps", "--wheel-dir", work, source)
@@ -184,7 +184,8 @@ def prune(root: Path) -> None:
 
 
 def choose(root: Path, given: dict[str, str | None], task: str) -> Choices:
-    before = _read(root / "current")["choices"] if (root / "current").exists() else {}
+    earlier = (folder for folder in (root / "current", root) if (folder / COMPLETE).exists())
+    before: dict[str, str] = next((_read(folder)["choices"] for folder in earlier), {})
     choices = Choices(**{**before, **{k: v for k, v in given.items() if v is not None}})
     extras = {*re.findall(r"[\w-]+", choices.extras.lower()), TASK_EXTRAS.get(task, "")} - {""}
     python, torch = shutil.which(choices.python) or choices.python, choices.torch

@@ -1,11 +1,12 @@
 """`emberfl-agent doctor`. It takes no lock and never checks in, so a running agent is left be."""
 
 import asyncio
+import os
 import platform
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
@@ -44,6 +45,8 @@ async def examine(
         yield Finding("settings", "failed", str(error), remedy)
     yield check_clock(time.time(), Path(__file__).stat().st_mtime)
     yield check_disk(home.spool.path)
+    for finding in check_paths(settings) if os.getenv("EMBERFL_AGENT_IS_SERVICE") else ():
+        yield finding
     for sensor in power.probe(settings):
         status: Status = "ok" if sensor.ok else "failed"
         yield Finding(f"sensor {sensor.name}", status, sensor.detail, sensor.remedy)
@@ -82,6 +85,17 @@ def check_disk(spool: Path) -> Finding:
         return Finding("disk", "ok", detail)
     remedy = "Free some space: a round needs several times the size of its model."
     return Finding("disk", "failed" if free < LEAST_FREE_BYTES else "warning", detail, remedy)
+
+
+def check_paths(settings: AgentSettings) -> Iterator[Finding]:
+    """The service has a /tmp of its own, and this command does not."""
+    sensors = settings.sensors
+    named = [sensors.pisugar, sensors.file, *(sensors.command or ())[:1]]
+    named += [path for task in settings.tasks.values() for path in (task.source, task.data)]
+    for path in map(str, named):
+        if path.startswith(("/tmp/", "/var/tmp/")):
+            remedy = 'Move it out of the temporary folder. For PiSugar, use "127.0.0.1:8423".'
+            yield Finding("path", "failed", f"the service does not see {path}", remedy)
 
 
 async def _check_link(home: Home) -> Finding:

@@ -170,3 +170,9 @@ def test_a_doubtful_setting_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "settings.toml").write_text(text)
     with pytest.raises(EmberError, match=cause):
         Home(tmp_path).settings()
+
+
+def test_a_low_flag_ends_with_a_reading_that_leaves_it_out():
+    low = Battery().hear(Reading(battery_percent=10, battery_low=True), 1)
+    assert low.hear(Reading(), 2).dying
+    assert not low.hear(Reading(battery_percent=95), 2).dying

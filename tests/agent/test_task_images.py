@@ -3,10 +3,11 @@ import pytest
 import torch
 from PIL import Image
 
-from emberfl_agent.tasks import files
+from emberfl_agent.tasks import class_folders, files
 from emberfl_agent.tasks.file_samples import FeatureCache
 from emberfl_agent.tasks.images import Images
 from emberfl_agent.trainer.weights import layout_of
+from emberfl_shared.errors import EmberError
 from emberfl_shared.layout import changing
 from tests.support.built_in import accuracy_after, resumes_exactly_after, times_named
 from tests.support.trainer import Job, result_of
@@ -86,6 +87,31 @@ def test_a_test_folder_is_the_validation_set_and_train_may_be_a_class(tmp_path):
     (tmp_path / "train/red").rename(tmp_path / "train/train")
     training, validation = sides(tmp_path, classes=["train", "blue"])
     assert len(training) == 6 and validation == {"val/blue/0.jpg:0"}
+
+
+def test_a_test_folder_with_no_sample_moves_no_picture(data):
+    before = sides(data)
+    (data / "test/old").mkdir(parents=True)
+    (data / "test/old/1.jpg").write_bytes((data / "red/0.jpg").read_bytes())
+    assert sides(data) == before
+
+
+def test_unlabelled_test_pictures_are_no_class(tmp_path):
+    paint(tmp_path / "train", range(3))
+    (tmp_path / "test").mkdir()
+    (tmp_path / "train/red/0.jpg").rename(tmp_path / "test/0.jpg")
+    found = class_folders.labelled(tmp_path, [".jpg"], None)
+    assert {sample.label for sample in found} == {"red", "blue"}
+
+
+def test_no_picture_turns_black_unnoticed(tmp_path):
+    drawing = Image.new("RGBA", (16, 16), (0, 0, 0, 0))
+    drawing.paste((0, 0, 0, 255), (0, 0, 8, 16))
+    drawing.save(tmp_path / "a.png")
+    assert Images(PARAMS).read(tmp_path / "a.png", 0)[0, 0].tolist() == [0] * 8 + [128] * 8
+    Image.new("F", (16, 16), 0.5).save(tmp_path / "a.tif")
+    with pytest.raises(EmberError, match="floating-point"):
+        Images(PARAMS).read(tmp_path / "a.tif", 0)
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "I;16", "turned"])

@@ -119,6 +119,29 @@ def test_bad_rows_and_files_are_named_once_and_the_round_goes_on(tmp_path, data,
     assert times_named(caplog, "may mean 1.234 or 1234") == 1
 
 
+@pytest.mark.parametrize("torn", ['21,run,"ok, bu\n', '21,run,"o20,idle,ok\n', "21" + "\0" * 64])
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_row_torn_by_a_cut_costs_no_other_row(tmp_path, torn, quote, caplog):
+    (tmp_path / "a.csv").write_text(
+        f"{HEADER}20,idle,ok\n{torn}1234.5,{quote}run{quote},défaut\n,new,ok\n", encoding="utf-8"
+    )
+    assert samples(tmp_path) == EXPECTED
+    assert times_named(caplog, "a.csv, line 3") == 1
+
+
+def test_a_cell_may_span_lines_or_be_quoted_untidily(tmp_path):
+    rows = '20,idle,ok,"a\nb"\n1234.5,"run" ,défaut,\n,new,ok,5" pipe\n'
+    (tmp_path / "a.csv").write_text(f"heat,mode,state,note\n{rows}", encoding="utf-8")
+    assert samples(tmp_path) == EXPECTED
+
+
+@pytest.mark.parametrize("content", ["hello", "heat,mode\n20,idle\n", HEADER + "20,idle,\n"])
+def test_a_test_file_with_no_sample_moves_no_row(data, content):
+    before = sides(data)
+    append(data / "test.csv", content)
+    assert sides(data) == before
+
+
 def test_a_row_keeps_its_side_and_only_new_rows_are_encoded(data, monkeypatch):
     monkeypatch.setattr(csv_files, "BLOCK_CELLS", 300)
     training, validation = sides(data)

@@ -86,9 +86,15 @@ def test_the_devices_torch_is_left_alone_until_another_is_asked_for(tmp_path):
     assert device.versions() == ["1", JETSON_TORCH, "1.26.4"]
 
     device.adopt(device.build("2", "--torch=torch==2.16.0"))
-    assert device.versions() == ["2", "2.16.0", "2.4.0"]
+    assert device.versions() == ["2", "2.16.0", "1.26.4"]
     assert len(list(device.root.glob("releases/*"))) == 1
     assert contents(device.packages) == before
+
+
+def test_choices_outlive_an_uninstall(tmp_path):
+    (tmp_path / "complete.json").write_text('{"choices": {"extras": "audio", "torch": "torch==9"}}')
+    choices = release.choose(tmp_path, {"torch": None}, "images")
+    assert (choices.extras, choices.torch) == ("audio,images", "torch==9")
 
 
 def python_on(machine, **versions):

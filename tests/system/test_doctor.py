@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from emberfl_agent.doctor import check_clock, check_disk
+from emberfl_agent.doctor import check_clock, check_disk, check_paths
+from emberfl_agent.home import AgentSettings
 from emberfl_shared.protocol import ERROR_MEANINGS
 from tests.support.fleet import TASKS, events, run, wait_for
 
@@ -124,3 +125,10 @@ def test_an_agent_outlives_an_illegal_instruction_explains_it_and_backs_off(flee
 def test_the_docs_give_a_remedy_for_every_kind_of_error():
     page = (TASKS.parents[2] / "docs" / "troubleshooting.md").read_text()
     assert [kind for kind in ERROR_MEANINGS if f"\n| `{kind}` |" not in page] == []
+
+
+def test_paths_that_the_service_does_not_see_are_named():
+    tasks = {"a": {"source": "mnist", "data": "/tmp/a"}, "b": {"source": "mnist", "data": "/tmpb"}}
+    settings = AgentSettings(sensors={"pisugar": "/tmp/pisugar-server.sock"}, tasks=tasks)
+    named = [finding.detail.split()[-1] for finding in check_paths(settings)]
+    assert named == ["/tmp/pisugar-server.sock", "/tmp/a"]

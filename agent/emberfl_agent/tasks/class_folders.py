@@ -27,10 +27,12 @@ def labelled(
     """`CLASS/...`, `train/CLASS/...` and `test/CLASS/...`, in the order of their names."""
     lists = [folder / name for name in HELD_OUT_LISTS if (folder / name).is_file()]
     listed = {line.strip() for path in lists for line in _lines(path)}
-    found = []
-    for file in files.walk(folder, suffixes, ignored=HELD_OUT_LISTS):
+    found, walked = [], files.walk(folder, suffixes, ignored=HELD_OUT_LISTS)
+    has_parts = any(_in_a_part(file.name.split("/"), params) for file in walked)
+    for file in walked:
         parts = file.name.split("/")
-        part = parts.pop(0).casefold() if _in_a_part(parts, params) else None
+        unlabelled = has_parts and len(parts) == 2 and _names_a_test_set(parts[0], params)
+        part = parts.pop(0).casefold() if unlabelled or _in_a_part(parts, params) else None
         if len(parts) == 1:
             files.skipping(folder / file.name, "it is in no class's folder")
         elif not file.version[0]:
@@ -71,10 +73,10 @@ def divided(
     folder: Path, suffixes: Collection[str], params: FolderParams
 ) -> dict[bool, list[tuple[files.File, int]]]:
     """The files for validation (True) and for training (False), with their class numbers."""
-    found = labelled(folder, suffixes, params)
-    has_test_set = any(sample.set_aside for sample in found)
+    found = list(classified(folder, labelled(folder, suffixes, params), params))
+    has_test_set = {sample.set_aside for sample, _ in found} == {False, True}
     sides: dict[bool, list[tuple[files.File, int]]] = {False: [], True: []}
-    for sample, number in classified(folder, found, params):
+    for sample, number in found:
         lot = files.chance("validation", group_of(sample, params) or sample.name)
         held_out = sample.set_aside if has_test_set else lot < params.validation
         sides[held_out].append((sample.file, number))
@@ -86,6 +88,11 @@ def _in_a_part(parts: list[str], params: FolderParams | None) -> bool:
         return False
     # `train` may also be a class, of things on rails.
     return params is None or params.listed(parts[0]) is None or params.listed(parts[1]) is not None
+
+
+def _names_a_test_set(name: str, params: FolderParams | None) -> bool:
+    is_class = params is not None and params.listed(name) is not None
+    return name.casefold() in files.HELD_OUT_NAMES and not is_class
 
 
 def _lines(path: Path) -> list[str]:

@@ -1,9 +1,11 @@
 """Reads CSV files a block at a time, leaving out torn rows. Needs no torch."""
 
 import csv
+import functools
 import itertools
 import re
 import unicodedata
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,9 +33,9 @@ def find(data: Path) -> tuple[Path, list[files.File]]:
     return data, files.walk(data, SUFFIXES)
 
 
-def set_aside(found: Sequence[files.File]) -> set[str]:
+def set_aside(found: Collection[str]) -> set[str]:
     """The names of `test.csv`, `test/*.csv` and the like, unless there is nothing else."""
-    names = {f.name for f in found if _stem(f.name) in files.HELD_OUT_NAMES}
+    names = {name for name in found if _stem(name) in files.HELD_OUT_NAMES}
     return names if len(names) < len(found) else set()
 
 
@@ -127,11 +129,35 @@ def _numeral(text: str) -> str:
 
 
 def _rows(path: Path, text: TextIO, separator: str) -> Iterator[Row]:
-    lines = (line.replace("\0", "") for line in iter(lambda: text.readline(MAX_LINE), ""))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    """A quote that is never closed costs its own line, which has no cells, and no more."""
+    fresh, again = _lines(path, text), deque[tuple[int, str]]()
+    taken: list[tuple[int, str]] = []
+    reader = functools.partial(csv.reader, delimiter=separator, skipinitialspace=True)
+
+    def feed() -> Iterator[str]:
+        while line := again.popleft() if again else next(fresh, None):
+            taken.append(line)
+            yield line[1]
+
     while True:
         try:
-            yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
+            for cells in reader(feed(), strict=True):
+                if "".join(cells).strip():
+                    yield taken[-1][0], cells
+                taken.clear()
             return
-        except csv.Error as error:
-            files.skipping(f"{path}, line {reader.line_num}", "the row is not CSV", error)
+        except csv.Error:
+            (number, first), *swallowed = taken
+            again.extendleft(reversed(swallowed))
+            taken.clear()
+            # Text after a closing quote is only untidy.
+            is_whole = first.count('"') % 2 == 0 and len(first) < csv.field_size_limit()
+            yield number, next(reader([first])) if is_whole else []
+
+
+def _lines(path: Path, text: TextIO) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
+        torn, _, since_the_cut = line.rpartition("\0")
+        if torn.strip("\0"):
+            files.skipping(f"{path}, line {number}", "the row is half written")
+        yield number, since_the_cut

@@ -56,6 +56,11 @@ def _middle_square(path: Path, side: int) -> Image.Image:
         if opened.width * opened.height > MAX_PIXELS:
             raise EmberError(f"it has over {MAX_PIXELS:,} pixels")
         image = ImageOps.exif_transpose(opened) or opened
+        if image.mode == "F":
+            raise EmberError("its pixels are floating-point numbers, whose range is not known")
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif "A" in image.mode or "transparency" in image.info:
+            grey = Image.new("RGBA", image.size, "grey")  # Black and white drawings both show.
+            image = Image.alpha_composite(grey, image.convert("RGBA"))
         return ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.BICUBIC)

@@ -54,7 +54,7 @@ class RowReader:
             self._known[file.name] = file, blocks
             room -= sum(block.bytes for block in blocks)
         blocks = [block for name in sorted(self._known) for block in self._known[name][1]]
-        return blocks, csv_files.set_aside(found)
+        return blocks, csv_files.set_aside({block.file for block in blocks if len(block.labels)})
 
     def _read_file(self, folder: Path, name: str, old: Sequence[Block], room: int) -> deque[Block]:
         blocks: deque[Block] = deque()

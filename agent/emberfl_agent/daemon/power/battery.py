@@ -30,8 +30,8 @@ class Battery:
         fresh = self if now - self.heard_at <= STALE_SECONDS else Battery()
         if reading.on_mains not in (None, fresh.claims_mains):
             fresh = replace(fresh, claims_mains=reading.on_mains, trend=())
-        if reading.battery_low is not None:
-            fresh = replace(fresh, flagged_low=reading.battery_low)
+        if reading.battery_low is not None or level is not None:
+            fresh = replace(fresh, flagged_low=bool(reading.battery_low))
         if level is None:
             mains_only = not fresh.raw and reading.on_mains is not None
             return replace(fresh, heard_at=now) if mains_only else fresh
