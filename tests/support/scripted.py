@@ -47,6 +47,7 @@ class Scripted:
     def __init__(self, state, replica_of=None, **places):
         """`places` are keywords of `Places`. A replica shares its original's stores and clock."""
         self.state = state
+        state.mkdir(parents=True, exist_ok=True)
         self.places = replica_of.places if replica_of else Places(state, **places)
         self._time = replica_of._time if replica_of else [1_800_000_000.0]
         self.devices = []
