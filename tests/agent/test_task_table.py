@@ -129,8 +129,8 @@ def test_a_row_torn_by_a_cut_costs_no_other_row(tmp_path, torn, quote, caplog):
     assert times_named(caplog, "a.csv, line 3") == 1
 
 
-def test_a_cell_may_span_lines_or_be_quoted_untidily(tmp_path):
-    rows = '20,idle,ok,"a\nb"\n1234.5,"run" ,défaut,\n,new,ok,5" pipe\n'
+def test_a_cell_may_span_lines_be_padded_or_be_quoted_untidily(tmp_path):
+    rows = '20,idle\0\0,ok,"a\nb"\n1234.5,"run" ,défaut,\n,new,ok,5" pipe\n'
     (tmp_path / "a.csv").write_text(f"heat,mode,state,note\n{rows}", encoding="utf-8")
     assert samples(tmp_path) == EXPECTED
 

@@ -24,6 +24,7 @@ BLOCK_CELLS = 1 << 17
 MAX_LINE = 1 << 20
 _ENCODING_SHOWS_WITHIN = 1 << 20  # bytes
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")  # as accounts write it
+_PADDING = re.compile(r'(?<!\0)\0+(?="?[,;|\t\n])')  # Zeros that end a cell are no power cut.
 
 
 def find(data: Path) -> tuple[Path, list[files.File]]:
@@ -157,7 +158,7 @@ def _rows(path: Path, text: TextIO, separator: str) -> Iterator[Row]:
 
 def _lines(path: Path, text: TextIO) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
-        torn, _, since_the_cut = line.rpartition("\0")
+        torn, _, since_the_cut = _PADDING.sub("", line).rpartition("\0")
         if torn.strip("\0"):
             files.skipping(f"{path}, line {number}", "the row is half written")
         yield number, since_the_cut
