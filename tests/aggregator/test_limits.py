@@ -10,7 +10,7 @@ from sqlalchemy.exc import OperationalError
 from emberfl_agent.daemon.link import UnreachableError, backoff
 from emberfl_aggregator import connections
 from emberfl_aggregator.api import batching, door, limits, workers
-from emberfl_aggregator.service import uploads
+from emberfl_aggregator.service import downloads, uploads
 from tests.support.scripted import ok
 from tests.support.served import Served
 
@@ -150,3 +150,13 @@ def test_a_busy_aggregator_is_still_ready(server, monkeypatch):
     monkeypatch.setattr(limits, "REQUESTS_A_WINDOW", 0)
     monkeypatch.setattr(limits, "_is_overloaded", lambda: True)
     assert server.http.get("/ready").status_code == 204
+
+
+def test_a_download_ends_well_though_its_bytes_cannot_be_counted(server, monkeypatch):
+    def fail(*_):
+        raise OperationalError("connect", None, OSError())
+
+    (device,) = server.join("a")
+    server.start()
+    monkeypatch.setattr(downloads, "count_sent", fail)
+    assert "w" in device.base(device.assignment())

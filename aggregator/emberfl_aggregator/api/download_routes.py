@@ -12,6 +12,7 @@ from starlette.background import BackgroundTask
 from emberfl_aggregator import connections
 from emberfl_aggregator.api import workers
 from emberfl_aggregator.api.callers import Device, Service
+from emberfl_aggregator.api.problems import DATABASE_AWAY
 from emberfl_aggregator.service import downloads, promotions
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import BusyError
@@ -87,7 +88,7 @@ def _send(
 
     async def record() -> None:
         if assignment:
-            with suppress(BusyError):  # It is only a statistic.
+            with suppress(BusyError, *DATABASE_AWAY):  # It is only a statistic.
                 await workers.brief.run(downloads.count_sent, aggregator, assignment, sent)
 
     return StreamingResponse(
