@@ -49,6 +49,11 @@ def test_storms_on_the_service(stores):
 
 
 @pytest.mark.slow
+def test_a_release_leaves_the_quorum_of_a_round_that_has_closed(stores):
+    assert ServiceStorm(37, stores).run().seen["quarantines"]
+
+
+@pytest.mark.slow
 def test_a_service_that_forgets_a_late_update_is_caught(stores, monkeypatch):
     hear = late_work.hear
 

@@ -127,7 +127,7 @@ def relax(change: Change, row: RoundRow, *, or_tighten: bool = False) -> None:
     job = change.session.get_one(JobRow, row.job)
     fleet_size = len(queries.fleet_of(change.session, job))
     fitting = schedule.rules_for(queries.spec_of(job), row.kind, fleet_size).quorum
-    row.quorum = min(row.cohort if or_tighten else row.quorum, fitting)
+    row.quorum = min(row.cohort if or_tighten and row.state == "open" else row.quorum, fitting)
     drive(change, row, rounds.Tick())
 
 
