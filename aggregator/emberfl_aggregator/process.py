@@ -9,7 +9,8 @@ import sys
 import time
 from contextlib import suppress
 
-_M_ARENA_MAX = -8
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+TLS_BUFFER_BYTES = 256 << 10  # uvloop's, for each connection
 COLLECTING_SHARE, LEAST_COLLECTION_GAP = 0.002, 10.0  # of all time, and in seconds
 
 
@@ -20,10 +21,11 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def share_one_heap() -> None:
-    """glibc gives each thread a heap of its own, and each would keep a freed model's worth."""
+def keep_the_heap_small() -> None:
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)  # Each thread's own heap would keep a freed model's worth.
+        mallopt(_M_MMAP_THRESHOLD, TLS_BUFFER_BYTES)  # The unused part of one then costs nothing.
 
 
 def take_short_turns() -> None:

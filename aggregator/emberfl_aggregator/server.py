@@ -88,7 +88,7 @@ def serve(
         raise EmberError("with your own certificate, --advertise an address that it names")
     state = places.state
     process.allow_many_connections()
-    process.share_one_heap()
+    process.keep_the_heap_small()
     process.take_short_turns()
     with holding(state), addresses.bind(listen) as listener:
         advertised = advertised or addresses.default_addresses(listener)
