@@ -158,7 +158,8 @@ def _rows(path: Path, text: TextIO, separator: str) -> Iterator[Row]:
 
 def _lines(path: Path, text: TextIO) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
-        torn, _, since_the_cut = _PADDING.sub("", line).rpartition("\0")
+        unpadded = _PADDING.sub("", line) if "\0" in line else line
+        torn, _, since_the_cut = unpadded.rpartition("\0")
         if torn.strip("\0"):
             files.skipping(f"{path}, line {number}", "the row is half written")
         yield number, since_the_cut

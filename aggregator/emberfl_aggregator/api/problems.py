@@ -69,7 +69,7 @@ async def _respond(_request: Request, error: Exception) -> Response:
             return problem(400, "the request was cut short")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             status, cause = 507, "the aggregator's disk is full"
-        case OperationalError() | InternalError() | PoolTimeoutError():
+        case _ if isinstance(error, DATABASE_AWAY):
             # A driver's message names hosts and users, and this caller may have no token.
             log.error("the database failed: %s", getattr(error, "orig", error))
             return problem(503, "the aggregator's database failed; its log has the cause")

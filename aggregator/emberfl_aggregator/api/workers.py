@@ -7,7 +7,6 @@ check-ins and operators waiting.
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import ParamSpec, TypeVar
 
 from emberfl_aggregator.service.refusals import BusyError
@@ -27,13 +26,13 @@ class Workers:
             raise BusyError("the aggregator has too many requests waiting")
         self._asked += 1
         try:
-            return await asyncio.wrap_future(self._pool.submit(partial(work, *args, **kwargs)))
+            return await asyncio.wrap_future(self._pool.submit(work, *args, **kwargs))
         finally:
             self._asked -= 1
 
 
 brief = Workers(3, "brief")  # a transaction or two
-# These wait for stores, and are apart so that one slow store holds up nothing else.
+# These wait for stores, and are apart so that one slow store cannot take every thread.
 results = Workers(3, "results")
 checkpoints = Workers(3, "checkpoints")
 models = Workers(2, "models")

@@ -131,7 +131,7 @@ def set_offers(change: Change, device: str, tasks: list[str]) -> None:
 
 def _offer(change: Change, known: dict[str, set[str]], device: str, tasks: list[str]) -> None:
     """A site that gets its power back restarts thousands of agents, with the tasks they had."""
-    if known.get(device) != set(tasks):
+    if known[device] != set(tasks):
         set_offers(change, device, tasks)
         known[device] = set(tasks)
 

@@ -10,10 +10,9 @@ from sqlalchemy.exc import DatabaseError
 from sqlmodel import Session, col, func, select
 
 from emberfl_aggregator.service import collection, promotions
-from emberfl_aggregator.store.blobs import read
 from emberfl_aggregator.store.models import layout_key, model_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, Repositories
-from emberfl_aggregator.store.stores import DATABASE_FILE, OWNER_KEY, Places, Stores
+from emberfl_aggregator.store.stores import DATABASE_FILE, OWNER_KEY, Places, Stores, owner_of
 from emberfl_aggregator.store.tables import METADATA, ConstantRow, JobRow, SegmentRow, UploadRow
 from emberfl_shared.durable import sha256_of
 from emberfl_shared.errors import BadBlobError, EmberError
@@ -58,7 +57,7 @@ def existing(places: Places) -> Iterator[Stores]:
 
 
 def _require_own_store(stores: Stores, fleet: str) -> None:
-    if stores.blobs.size(OWNER_KEY) is None or read(stores.blobs, OWNER_KEY) != fleet.encode():
+    if owner_of(stores.blobs) != fleet.encode():
         raise EmberError(
             f"{stores.blobs.title} is not the store that goes with {stores.database.title}; if its "
             "aggregator has a --store, give that to `verify` or `backup`, and restore the backup"

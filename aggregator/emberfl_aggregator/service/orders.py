@@ -28,7 +28,7 @@ def make(
         job.name: job for job in session.exec(select(JobRow).where(JobRow.state == "running"))
     }
     running_tasks, promoted = {job.task for job in running.values()}, promotions.current(session)
-    tasks = defaultdict(set, queries.offers_of(session, devices if running or promoted else ()))
+    tasks = queries.offers_of(session, devices if running or promoted else ())
     labels = defaultdict(set)
     if any(promotion.target for promotion in promoted):
         given = select(LabelRow.device, LabelRow.label).where(col(LabelRow.device).in_(devices))

@@ -1,5 +1,6 @@
 """Look-ups that several services share."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from sqlmodel import Session, col, func, select
@@ -169,8 +170,8 @@ def labels_of(session: Session, device: str) -> list[str]:
     return sorted(session.exec(select(LabelRow.label).where(LabelRow.device == device)))
 
 
-def offers_of(session: Session, devices: Collection[str]) -> dict[str, set[str]]:
-    tasks: dict[str, set[str]] = {name: set() for name in devices}
+def offers_of(session: Session, devices: Collection[str]) -> defaultdict[str, set[str]]:
+    tasks = defaultdict(set)
     if devices:
         offers = select(OfferRow.device, OfferRow.task).where(col(OfferRow.device).in_(devices))
         for name, task in session.exec(offers):

@@ -78,12 +78,16 @@ def holding(state: Path) -> Iterator[None]:
         yield
 
 
+def owner_of(store: BlobStore) -> bytes | None:
+    return None if store.size(OWNER_KEY) is None else read(store, OWNER_KEY)
+
+
 def claim(store: BlobStore, fleet: str) -> str:
-    if store.size(OWNER_KEY) is None:
+    if (owner := owner_of(store)) is None:
         if any(store.children(prefix) for prefix in ("uploads", "promoted", "inbox")):
             raise EmberError(f"{store.title} is in use for something else; give an empty store")
         store.put(OWNER_KEY, fleet.encode())
-    elif read(store, OWNER_KEY) != fleet.encode():
+    elif owner != fleet.encode():
         raise EmberError(f"{store.title} belongs to another fleet's database; give an empty store")
     return "claimed"
 

@@ -64,10 +64,11 @@ class TableSource:
     def __init__(self, data: Path, choices: Choices) -> None:
         self._label = choices.label or "label"
         self._folder, found = csv_files.find(data)
-        self._set_aside = csv_files.set_aside([file.name for file in found])
+        names = [file.name for file in found]
+        self._set_aside = csv_files.set_aside(names)
         self._names: list[str] = []
         self._columns: defaultdict[str, _Column] = defaultdict(_Column)
-        labels = self._survey([file.name for file in found])
+        labels = self._survey(names)
         trained = Counter(x for n in self._names if n not in self._set_aside for x in labels[n])
         del trained[""]
         if len(trained) > MAX_CLASSES and not choices.classes:
