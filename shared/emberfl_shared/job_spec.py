@@ -19,6 +19,7 @@ from pydantic import (
 from emberfl_shared.durations import Duration
 from emberfl_shared.fields import Compression, DeviceLabel, Name
 from emberfl_shared.settings_file import Settings
+from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, protects_nothing
 from emberfl_shared.wire.protocol import Recipe
 
 MAX_PARAMS_BYTES = 256 << 10
@@ -29,6 +30,7 @@ MissCost = Annotated[float, Field(ge=0, le=1e6)]  # in rounds' worth of work
 DEFAULT_MARGIN, DEFAULT_MISS_COST = 0.94, 1.35
 UNMEASURED_DEADLINE = 600.0  # of "auto", until a device has been timed
 DEFAULT_LATE_ROUNDS = 8
+LATER_KEYS = frozenset({"privacy"})
 
 
 def _or_say(advice: str) -> WrapValidator:
@@ -126,6 +128,7 @@ class JobSpec(Settings):
     keep_models: Annotated[int, Field(ge=2, le=10**6)] = 3
     initial_weights: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
     reinitialize: Annotated[list[str], Field(max_length=100)] = Field(default_factory=list)
+    privacy: Privacy = Field(NO_PRIVACY, exclude_if=protects_nothing)
     params: dict[str, JsonValue] = Field(default_factory=dict)
 
     @field_validator("target", mode="before")
@@ -156,12 +159,31 @@ class JobSpec(Settings):
 
     @property
     def quarantines(self) -> bool:
-        return not self.reproducible if self.quarantine is None else self.quarantine
+        if self.quarantine is not None:
+            return self.quarantine
+        return not self.reproducible and protects_nothing(self.privacy)
+
+    @property
+    def switched_off(self) -> list[str]:
+        """The defaults that need one device's figures, which [privacy] hides."""
+        if protects_nothing(self.privacy):
+            return []
+        guard = ["the guard"] * self.privacy.secure_aggregation  # It can judge a noised update.
+        return [*guard, "quarantine", "scores by device", "selection by loss"]
 
     @property
     def least_updates(self) -> int:
-        """Krum withstands f bad updates only among more than 2f + 2."""
+        if self.privacy.secure_aggregation:
+            return self.privacy.least_count
+        # Krum withstands f bad updates only among more than 2f + 2.
         return 2 * self.bad_devices + 3 if self.averaging == "multi_krum" else 1
+
+    @property
+    def why_least_updates(self) -> str:
+        need = f"needs {self.least_updates} updates a round"
+        if self.privacy.secure_aggregation:
+            return f"secure_aggregation {need} to hide each in their sum (least_count)"
+        return f"multi_krum {need} to withstand {self.bad_devices} bad"
 
     @property
     def deadline_seconds(self) -> float:
@@ -178,10 +200,7 @@ class JobSpec(Settings):
         if self.quorum and self.quorum > close_at:
             return f"quorum ({self.quorum}) is above close_at ({close_at})"
         if (fewest := self.quorum or close_at) < self.least_updates:
-            return (
-                f"multi_krum needs {self.least_updates} updates a round to withstand "
-                f"{self.bad_devices} bad, and a round could close with {fewest}"
-            )
+            return f"{self.why_least_updates}, and a round could close with {fewest}"
         if self.averaging == "trimmed_mean" and self.trim * close_at < 1:
             return (
                 f"trim ({self.trim}) cuts nothing from {close_at} updates; raise it, or use median"
@@ -189,6 +208,27 @@ class JobSpec(Settings):
         if self.reproducible and self.quorum not in (None, cohort):
             return "a reproducible job waits for every device, so it takes no quorum"
         return None
+
+    @model_validator(mode="after")
+    def _fits_its_privacy(self) -> "JobSpec":
+        if self.quarantine and not protects_nothing(self.privacy):
+            raise ValueError("quarantine needs each device's label checks, which [privacy] hides")
+        if not self.privacy.secure_aggregation:
+            return self
+        if "guard" not in self.model_fields_set:
+            object.__setattr__(self, "guard", False)
+        for setting, is_set, needs in (
+            ("guard", self.guard, "update"),
+            (f'averaging = "{self.averaging}"', self.averaging != "mean", "update"),
+            (f'compression = "{self.compression}"', self.compression != "lossless", "update"),
+            ('selection = "fedfm"', self.selection == "fedfm", "number of samples"),
+        ):
+            if is_set:
+                raise ValueError(
+                    f"{setting} needs each device's {needs}, which secure_aggregation hides; "
+                    "leave one of them out"
+                )
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> "JobSpec":
@@ -220,7 +260,11 @@ class JobSpec(Settings):
     @model_validator(mode="after")
     def _nothing_fell_under_params(self) -> "JobSpec":
         # A line added to the end of the file lands in [params], where it would do nothing.
-        for key in self.params.keys() & type(self).model_fields.keys() - self.model_fields_set:
+        # 0.1.0 had none of the later keys, so its tasks may have parameters of those names.
+        unset = type(self).model_fields.keys() - self.model_fields_set - LATER_KEYS
+        if self.params.get("secure_aggregation") is True and not self.privacy.secure_aggregation:
+            raise ValueError("'secure_aggregation' is under [params]; move it under [privacy]")
+        for key in self.params.keys() & unset:
             raise ValueError(
                 f"{key!r} is under [params], which only the task reads; move it above that line "
                 "(or set it in both places if the task has a parameter of that name)"

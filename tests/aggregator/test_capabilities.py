@@ -29,7 +29,7 @@ OLD_PARAMS = {
     "speech": "other_share cache_megabytes seconds width speaker",
 }
 # For each later key of the recipe, the settings of a job that uses it.
-LATER_RECIPE = {}
+LATER_RECIPE = {"privacy": {"privacy": {"epsilon": 3}}}
 
 
 def beyond_the_first_release(**settings):

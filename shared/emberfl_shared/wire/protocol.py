@@ -24,6 +24,7 @@ from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.evaluation import Evaluation as Evaluation
 from emberfl_shared.wire.layout import MAX_TENSORS, TensorSpec
+from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, protects_nothing
 
 PROBLEM_CONTENT_TYPE = "application/problem+json"
 TUS_VERSION = "1.0.0"
@@ -164,6 +165,7 @@ class Recipe(Message):
     compression: Compression
     proximal_mu: float = 0
     reproducible: bool = False  # Random draws follow from `seed` alone, so they are no secret.
+    privacy: Privacy = Field(NO_PRIVACY, exclude_if=protects_nothing)
 
 
 class TaskCode(Message):
