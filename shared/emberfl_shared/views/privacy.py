@@ -1,0 +1,16 @@
+"""What protects a job, as the operator's API gives it."""
+
+from pydantic import Field
+
+from emberfl_shared.fields import Message
+
+
+class PrivacyView(Message):
+    secure_aggregation: bool
+    least_count: int | None = None  # of the devices in any sum that is unmasked
+    key_holders: list[str] = Field(default_factory=list)
+    awaited_key_holders: list[str] = Field(default_factory=list)  # for the round to close
+    epsilon: float | None = None  # each device's budget
+    epsilon_spent: float | None = None  # the most that any device has spent on the job
+    delta: float | None = None
+    switched_off: list[str] = Field(default_factory=list)  # defaults that need one device's figures
