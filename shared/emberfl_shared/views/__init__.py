@@ -14,6 +14,7 @@ from pydantic import (
 from emberfl_shared.fields import DeviceLabel, Message, Name, Open
 from emberfl_shared.job_spec import Deadline, JobSpec, Positive
 from emberfl_shared.settings_file import Settings
+from emberfl_shared.views.privacy import PrivacyView
 from emberfl_shared.views.scores import Scores
 from emberfl_shared.views.timeline import Outcome, Timeline
 from emberfl_shared.wire.protocol import AssignmentKind, Promotion, TaskCode
@@ -107,6 +108,7 @@ class DeviceView(Message):
     state: Open[DeviceState]
     trouble: str | None  # why it needs a look, if it does
     version: str | None = None  # of its agent, once that has checked in
+    key_holder: str | None = None  # its key's fingerprint, if it is one
     tasks: list[str]
     missing_extras: dict[str, list[str]] = Field(default_factory=dict)  # by task
     task_codes: dict[str, TaskCode] = Field(default_factory=dict)  # as far as it has said
@@ -282,6 +284,7 @@ class JobView(JobSummary):
     participation: Participation
     task_code: TaskCode = TaskCode()  # the one that all its devices run
     evaluation: Scores | None = None  # of the latest scored model
+    privacy: PrivacyView | None = None  # None if it has no [privacy]
     # By device, for the first hundred: why its data is not in the model.
     left_out: dict[str, str] = Field(default_factory=dict)
     left_out_count: int = 0
