@@ -155,7 +155,12 @@ class JobSpec(Settings):
     def most_staleness(self) -> int:
         if self.late_rounds is not None:
             return self.late_rounds
-        return 0 if self.reproducible or self.replacement == "fedfm" else DEFAULT_LATE_ROUNDS
+        is_prompt = self.reproducible or self.masked or self.replacement == "fedfm"
+        return 0 if is_prompt else DEFAULT_LATE_ROUNDS
+
+    @property
+    def masked(self) -> bool:
+        return self.privacy.secure_aggregation
 
     @property
     def quarantines(self) -> bool:
@@ -168,12 +173,12 @@ class JobSpec(Settings):
         """The defaults that need one device's figures, which [privacy] hides."""
         if protects_nothing(self.privacy):
             return []
-        guard = ["the guard"] * self.privacy.secure_aggregation  # It can judge a noised update.
+        guard = ["the guard"] * self.masked  # It can judge a noised update.
         return [*guard, "quarantine", "scores by device", "selection by loss"]
 
     @property
     def least_updates(self) -> int:
-        if self.privacy.secure_aggregation:
+        if self.masked:
             return self.privacy.least_count
         # Krum withstands f bad updates only among more than 2f + 2.
         return 2 * self.bad_devices + 3 if self.averaging == "multi_krum" else 1
@@ -181,7 +186,7 @@ class JobSpec(Settings):
     @property
     def why_least_updates(self) -> str:
         need = f"needs {self.least_updates} updates a round"
-        if self.privacy.secure_aggregation:
+        if self.masked:
             return f"secure_aggregation {need} to hide each in their sum (least_count)"
         return f"multi_krum {need} to withstand {self.bad_devices} bad"
 
@@ -213,7 +218,7 @@ class JobSpec(Settings):
     def _fits_its_privacy(self) -> "JobSpec":
         if self.quarantine and not protects_nothing(self.privacy):
             raise ValueError("quarantine needs each device's label checks, which [privacy] hides")
-        if not self.privacy.secure_aggregation:
+        if not self.masked:
             return self
         if "guard" not in self.model_fields_set:
             object.__setattr__(self, "guard", False)
@@ -221,6 +226,7 @@ class JobSpec(Settings):
             ("guard", self.guard, "update"),
             (f'averaging = "{self.averaging}"', self.averaging != "mean", "update"),
             (f'compression = "{self.compression}"', self.compression != "lossless", "update"),
+            ("late_rounds", self.late_rounds, "update"),
             ('selection = "fedfm"', self.selection == "fedfm", "number of samples"),
         ):
             if is_set:
@@ -262,7 +268,7 @@ class JobSpec(Settings):
         # A line added to the end of the file lands in [params], where it would do nothing.
         # 0.1.0 had none of the later keys, so its tasks may have parameters of those names.
         unset = type(self).model_fields.keys() - self.model_fields_set - LATER_KEYS
-        if self.params.get("secure_aggregation") is True and not self.privacy.secure_aggregation:
+        if self.params.get("secure_aggregation") is True and not self.masked:
             raise ValueError("'secure_aggregation' is under [params]; move it under [privacy]")
         for key in self.params.keys() & unset:
             raise ValueError(

@@ -97,6 +97,7 @@ class DeviceRow(SQLModel, table=True):
     error: str | None = None
     latest_assignment: str | None = None
     working_on: str | None = None  # the assignment that it last reported on
+    holder_key: str | None = None  # its public key, if it is a key holder
 
 
 class FleetRow(SQLModel, table=True):
@@ -151,6 +152,7 @@ class JobRow(SQLModel, table=True):
     inexact: bool = False  # A device's GPU has had to use kernels that do not repeat.
     collected: bool = False  # It has ended, and all that it no longer needs is gone.
     left_out: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # as it was at the finish
+    grid: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # for its next masked round
 
 
 class ScoresRow(SQLModel, table=True):
@@ -250,6 +252,8 @@ class RoundRow(SQLModel, table=True):
     joules: float | None = None
     rescued_steps: int = _large()
     rescued_seconds: float = 0
+    # Under secure aggregation: its terms, the frozen set and the key holders' answers.
+    masking: dict[str, Any] | None = Field(default=None, sa_type=JSON)
 
 
 class AssignmentRow(SQLModel, table=True):

@@ -1,0 +1,18 @@
+"""Pooled data, shared bases and privacy"""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    for table, name, kind, default in (
+        ("devices", "holder_key", sa.String(), None),
+        ("jobs", "grid", sa.JSON(), None),
+        ("rounds", "masking", sa.JSON(), None),
+    ):
+        op.add_column(
+            table, sa.Column(name, kind, nullable=default is None, server_default=default)
+        )
