@@ -6,11 +6,13 @@ The daemon imports this module, so torch is imported only inside the methods tha
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from torch import Tensor
     from torch.nn import Module
     from torch.optim import Optimizer
@@ -23,6 +25,16 @@ class Dataset(Protocol):
     def __getitem__(self, position: int, /) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Context:
+    """Where in its job a task is. It stays the same through an assignment, however often cut."""
+
+    round: int = 1  # the first that trains is 1
+    rounds: int = 1  # as planned when this round opened
+    device: str = ""  # its name in the fleet
+    statistics: Mapping[str, Any] = field(default_factory=dict)  # pooled, by describe_data's names
+
+
 class Task(ABC):
     """A model, its data and its loss. Each assignment gets a new instance."""
 
@@ -31,6 +43,8 @@ class Task(ABC):
     params: dict[str, Any]  # the job's [params]
     learning_rate: float = 0.01  # the job's
     device: str = "cpu"  # or "cuda": where the model and each batch are put
+    context: Context = Context()
+    local_tensors: Sequence[str] = ()  # patterns of the tensors that stay on the device
 
     def __init__(
         self, params: Mapping[str, Any] | None = None, learning_rate: float | None = None
@@ -57,6 +71,14 @@ class Task(ABC):
 
         Without them samples are known by position, so new ones may only be appended.
         """
+        return None
+
+    def sample_weights(self, dataset: Any) -> ArrayLike | Tensor | None:
+        """A weight for each sample, in the data set's order, by which batches are drawn."""
+        return None
+
+    def describe_data(self, dataset: Any) -> Mapping[str, Any] | None:
+        """Named numbers and labels of the samples, for statistics that are pooled from sums."""
         return None
 
     def collate(self, samples: list[Any]) -> Any:
