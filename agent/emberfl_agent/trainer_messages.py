@@ -89,6 +89,7 @@ class Inspected(Message):
     version: Label | None  # None if only an instance has one
     digest: str | None
     origin: Origin | None
+    needs: list[str] = Field(default_factory=list)  # of an agent, for the hooks that it uses
 
 
 class Outdated(Message):
@@ -127,6 +128,7 @@ class Started(Message):
     type: Literal["started"] = "started"
     step: int
     restored: Path | None  # the checkpoint that it goes on from
+    steps: int | None = None  # in all, if the job is in epochs
 
 
 class Stepped(Message):

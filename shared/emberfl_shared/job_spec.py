@@ -2,17 +2,19 @@
 
 import json
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    SerializerFunctionWrapHandler,
     StrictInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -30,7 +32,6 @@ MissCost = Annotated[float, Field(ge=0, le=1e6)]  # in rounds' worth of work
 DEFAULT_MARGIN, DEFAULT_MISS_COST = 0.94, 1.35
 UNMEASURED_DEADLINE = 600.0  # of "auto", until a device has been timed
 DEFAULT_LATE_ROUNDS = 8
-LATER_KEYS = frozenset({"privacy"})
 
 
 def _or_say(advice: str) -> WrapValidator:
@@ -85,18 +86,23 @@ def count_of(amount: int | str, whole: int) -> int:
     return max(1, int(float(amount.removesuffix("%")) * whole / 100 + 0.5))
 
 
+def _later(default: object) -> Any:
+    """Left out unless set, as a client of 0.1.0 cannot read a job with a key that is new to it."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class JobSpec(Settings):
     name: Name
     task: Name
-    # Left out unless set, as a client of 0.1.0 cannot read a job with a key that is new to it.
-    task_version: Annotated[DeviceLabel, Field(coerce_numbers_to_str=True)] | None = Field(
-        None, exclude_if=lambda version: version is None
-    )
+    task_version: Annotated[DeviceLabel, Field(coerce_numbers_to_str=True)] | None = _later(None)
     rounds: Positive = 10
     devices_per_round: CountOrShare = 10
     quorum: Positive | None = None
     steps: Positive = 50
+    epochs: Positive | None = _later(None)
     batch_size: Positive = 20
+    accumulate: Positive = _later(1)  # batches to each step
+    max_grad_norm: Annotated[float, Field(gt=0, le=1e6)] | None = _later(None)
     learning_rate: Annotated[float, Field(gt=0, le=1e6)] = 0.03
     proximal_mu: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     deadline: RoundDeadline = "auto"
@@ -128,7 +134,7 @@ class JobSpec(Settings):
     keep_models: Annotated[int, Field(ge=2, le=10**6)] = 3
     initial_weights: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
     reinitialize: Annotated[list[str], Field(max_length=100)] = Field(default_factory=list)
-    privacy: Privacy = Field(NO_PRIVACY, exclude_if=protects_nothing)
+    privacy: Privacy = _later(NO_PRIVACY)
     params: dict[str, JsonValue] = Field(default_factory=dict)
 
     @field_validator("target", mode="before")
@@ -259,6 +265,10 @@ class JobSpec(Settings):
         ):
             if is_unused and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} is that of {owner}, which is not set")
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError(
+                "steps and epochs both say how long a device trains in a round; leave one out"
+            )
         if self.reinitialize and not self.initial_weights:
             raise ValueError("reinitialize names tensors of initial_weights, which is not set")
         return self
@@ -266,16 +276,23 @@ class JobSpec(Settings):
     @model_validator(mode="after")
     def _nothing_fell_under_params(self) -> "JobSpec":
         # A line added to the end of the file lands in [params], where it would do nothing.
-        # 0.1.0 had none of the later keys, so its tasks may have parameters of those names.
-        unset = type(self).model_fields.keys() - self.model_fields_set - LATER_KEYS
+        # A task that was written before a key was added may have a parameter of that name.
+        first = {key for key, field in type(self).model_fields.items() if not field.exclude_if}
         if self.params.get("secure_aggregation") is True and not self.masked:
             raise ValueError("'secure_aggregation' is under [params]; move it under [privacy]")
-        for key in self.params.keys() & unset:
+        for key in self.params.keys() & first - self.model_fields_set:
             raise ValueError(
                 f"{key!r} is under [params], which only the task reads; move it above that line "
                 "(or set it in both places if the task has a parameter of that name)"
             )
         return self
+
+    # With a return type, the API's description would lose the job's keys.
+    @model_serializer(mode="wrap")
+    def _steps_or_epochs(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        return {
+            key: value for key, value in dump(self).items() if key != "steps" or not self.epochs
+        }
 
     def recipe(self) -> Recipe:
         return Recipe(**{key: getattr(self, key) for key in Recipe.model_fields})

@@ -29,7 +29,9 @@ OLD_PARAMS = {
     "speech": "other_share cache_megabytes seconds width speaker",
 }
 # For each later key of the recipe, the settings of a job that uses it.
-LATER_RECIPE = {"privacy": {"privacy": {"epsilon": 3}}}
+LATER_RECIPE = {"privacy": {"privacy": {"epsilon": 3}}} | {
+    key: {key: 2} for key in ("epochs", "accumulate", "max_grad_norm")
+}
 
 
 def beyond_the_first_release(**settings):

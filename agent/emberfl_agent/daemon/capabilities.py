@@ -7,13 +7,19 @@ from importlib.util import find_spec
 from emberfl_agent.round_kinds import KINDS
 from emberfl_agent.storage.home import TaskSettings
 from emberfl_shared.updates.catalog import COMPRESSIONS
-from emberfl_shared.wire.capabilities import FIRST_RECIPE_KEYS, LATER_PARAMS, Capabilities
+from emberfl_shared.wire.capabilities import (
+    FIRST_RECIPE_KEYS,
+    LATER_PARAMS,
+    TASK_HOOKS,
+    Capabilities,
+)
 from emberfl_shared.wire.protocol import Recipe
 
 CAN = sorted(
     {f"kind.{kind}" for kind in KINDS}
     | {f"compression.{name}" for name in COMPRESSIONS}
     | {f"recipe.{key}" for key in Recipe.model_fields.keys() - FIRST_RECIPE_KEYS}
+    | {f"task.{hook}" for hook in TASK_HOOKS}
     | LATER_PARAMS
 )
 _MODULES_OF_EXTRAS = {"train": ["torch"], "audio": ["soundfile", "torchaudio"], "images": ["PIL"]}

@@ -7,11 +7,11 @@ from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.wire.capabilities import FIRST_RECIPE_KEYS, LATER_PARAMS, Capabilities
 
 
-def needs_of(spec: JobSpec) -> frozenset[str]:
+def needs_of(spec: JobSpec, of_its_task: Iterable[str] = ()) -> frozenset[str]:
     """A key that is added to the recipe is needed as soon as a job departs from its default."""
     recipe_keys = spec.recipe().model_dump(exclude_defaults=True).keys() - FIRST_RECIPE_KEYS
     return frozenset(
-        {f"compression.{spec.compression}"}
+        {f"compression.{spec.compression}", *of_its_task}
         | {f"kind.{kind}" for kind in kinds_in(spec)}
         | {f"recipe.{key}" for key in recipe_keys}
         | ({f"params.{spec.task}.{key}" for key in spec.params} & LATER_PARAMS)

@@ -161,9 +161,9 @@ def capabilities_of(device: DeviceRow) -> Capabilities | None:
     return Capabilities(version=device.version, can=can, missing_extras=device.missing_extras)
 
 
-def is_able(spec: JobSpec) -> ColumnElement[bool]:
+def is_able(spec: JobSpec, task_needs: Iterable[str] = ()) -> ColumnElement[bool]:
     """Whether `needs.shortfall` finds none."""
-    needs = needs_of(spec)
+    needs = needs_of(spec, task_needs)
     pattern = f"%{packed(needs, '%')}%".replace("_", "/_")
     lacks_no_extra = col(DeviceRow.missing_extras)[spec.task].as_string().is_(None)
     can = col(DeviceRow.can)
@@ -182,7 +182,7 @@ def has_its_code(job: JobRow) -> ColumnElement[bool]:
 
 def usable_by(job: JobRow, *, barred_too: bool = False) -> SelectOfScalar[str]:
     query = targeted(job.task, job.spec["target"])
-    query = query.where(IS_USABLE, is_able(spec_of(job)), has_its_code(job))
+    query = query.where(IS_USABLE, is_able(spec_of(job), job.task_needs), has_its_code(job))
     barred = select(ParticipantRow.device).where(
         ParticipantRow.job == job.name, ParticipantRow.barred
     )

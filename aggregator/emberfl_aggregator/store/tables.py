@@ -153,6 +153,7 @@ class JobRow(SQLModel, table=True):
     collected: bool = False  # It has ended, and all that it no longer needs is gone.
     left_out: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # as it was at the finish
     grid: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # for its next masked round
+    task_needs: list[str] = Field(default_factory=list, sa_type=JSON)  # for the hooks that it uses
 
 
 class ScoresRow(SQLModel, table=True):
@@ -209,6 +210,9 @@ class ParticipantRow(SQLModel, table=True):
     loss: float | None = None
     standing: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
     barred: bool = False  # `standing` says that it is quarantined.
+    steps: int | None = Field(
+        default=None, sa_type=BigInteger
+    )  # in a round, if the job is in epochs
 
 
 class RoundRow(SQLModel, table=True):
@@ -254,6 +258,7 @@ class RoundRow(SQLModel, table=True):
     rescued_seconds: float = 0
     # Under secure aggregation: its terms, the frozen set and the key holders' answers.
     masking: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    rounds_planned: int | None = None  # by the job, when this one opened
 
 
 class AssignmentRow(SQLModel, table=True):
@@ -297,6 +302,7 @@ class AssignmentRow(SQLModel, table=True):
     marks: list[Any] = Field(
         default_factory=list, sa_type=JSON
     )  # what happened, when, at which step
+    steps: int | None = Field(default=None, sa_type=BigInteger)  # in all, if the job is in epochs
 
 
 class EventRow(SQLModel, table=True):

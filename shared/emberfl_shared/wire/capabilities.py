@@ -1,6 +1,7 @@
 """What an agent can do. `decisions/needs.py` says, in the same names, what a job needs.
 
-The names are `kind.KIND` of round, `compression.NAME`, `recipe.KEY` and `params.TASK.KEY`.
+The names are `kind.KIND` of round, `compression.NAME`, `recipe.KEY`, `task.HOOK` and
+`params.TASK.KEY`.
 """
 
 import hashlib
@@ -17,6 +18,8 @@ FIRST_RECIPE_KEYS = frozenset(
 )
 # The [params] that the built-in tasks have gained since 0.1.0.
 LATER_PARAMS = frozenset({"params.images.levels", "params.table.decimal"})
+# What a task may use of the Task API since then. An agent that lacks one would ignore it.
+TASK_HOOKS = ("context", "describe_data", "local_tensors", "sample_weights", "train_step")
 
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,64}$")]
 Extras = Annotated[list[Name], Field(min_length=1, max_length=10)]

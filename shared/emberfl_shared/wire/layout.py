@@ -14,7 +14,7 @@ MAX_TENSORS = 20_000
 MAX_MODEL_BYTES = 4 << 30
 
 # A parameter is trained, a buffer changes without gradients, a frozen tensor never changes.
-Role = Literal["parameter", "buffer", "frozen"]
+Role = Literal["parameter", "buffer", "frozen", "local"]
 
 
 @dataclass(frozen=True)

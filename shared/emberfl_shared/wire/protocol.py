@@ -59,6 +59,7 @@ ErrorKind = Literal[
     "task_version",
     "too_few_samples",
     "transfer_refused",
+    "unsupported",
 ]
 ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
     bad_data="its data could not be read",
@@ -89,6 +90,10 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
     transfer_refused="a transfer was refused, perhaps as too large; see the device's log",
     task_error="the task raised an error; the traceback is in the device's log",
     task_version="it has another version of the task than the job's",
+    unsupported=(
+        "the task, or a setting of the job, needs something that the step loop does not do; "
+        "emberfl-agent check-task --job says what to do instead"
+    ),
     too_few_samples=(
         "its update would rest on too few samples to hide any; raise steps or batch_size, "
         "add data, or ask its owner to lower min_samples"
@@ -166,6 +171,15 @@ class Recipe(Message):
     proximal_mu: float = 0
     reproducible: bool = False  # Random draws follow from `seed` alone, so they are no secret.
     privacy: Privacy = Field(NO_PRIVACY, exclude_if=protects_nothing)
+    epochs: int | None = None  # in place of `steps`
+    accumulate: int = 1
+    max_grad_norm: float | None = None
+
+    def steps_for(self, samples: int) -> int:
+        """Of a device that holds so many. An epoch's last step is filled up."""
+        if self.epochs is None:
+            return self.steps
+        return self.epochs * max(-(-samples // (self.batch_size * self.accumulate)), 1)
 
 
 class TaskCode(Message):
@@ -173,6 +187,7 @@ class TaskCode(Message):
 
     version: Label | None = None
     digest: Label | None = None  # of its source; the tasks that come with emberfl have none
+    needs: Annotated[list[Name], Field(max_length=20)] = Field([], exclude_if=lambda n: not n)
 
 
 class RemoteCheckpoint(Message):
@@ -185,6 +200,7 @@ class Assignment(Message):
     kind: AssignmentKind
     job: Name
     round: int
+    rounds: int | None = None  # that were planned when this one opened
     attempt: int
     recipe: Recipe
     plan: Plan
@@ -214,6 +230,7 @@ class Progress(Message):
     checkpoint_bytes: Count | None = None
     save_seconds: Amount | None = None  # for which a save holds training up
     joules_per_step: Amount | None = None  # above what the device draws at rest
+    steps: Count | None = None  # in all, if the job is in epochs
 
 
 class FaultCounters(Message):
@@ -300,6 +317,7 @@ class Result(Message):
     sha256: Sha256 | None = None  # the upload holding the tensors; `evaluate` has none
     samples: int = 0
     skipped_samples: Count = 0
+    steps: Count | None = None  # if the job is in epochs
     loss: float | None = None  # mean over the training steps
     evaluation: Evaluation | None = None  # of the model that the device was given
     label_check: Confusion | None = None  # of the same model, on training samples

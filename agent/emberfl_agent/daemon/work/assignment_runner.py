@@ -217,7 +217,9 @@ class AssignmentRunner:
             case Started(step=step, restored=restored):
                 self.error = None
                 start = secrets.token_hex(3)
-                self._advance(step=step, saved_step=step, start=start, started_from=step)
+                self._advance(
+                    step=step, saved_step=step, start=start, started_from=step, steps=report.steps
+                )
                 how = f"resumed at step {step}" if restored else "training"
                 self.log(logging.INFO, "resumed" if restored else "started", how, step=step)
                 if restored:

@@ -75,6 +75,7 @@ def _describe(
         kind="evaluate" if assignment.scores_only else row.kind,
         job=job.name,
         round=row.number,
+        rounds=row.rounds_planned,
         attempt=assignment.attempt,
         recipe=spec.recipe(),
         plan=Plan.model_validate(assignment.plan),

@@ -12,6 +12,10 @@ def upgrade() -> None:
         ("devices", "holder_key", sa.String(), None),
         ("jobs", "grid", sa.JSON(), None),
         ("rounds", "masking", sa.JSON(), None),
+        ("assignments", "steps", sa.BigInteger(), None),
+        ("participants", "steps", sa.BigInteger(), None),
+        ("rounds", "rounds_planned", sa.Integer(), None),
+        ("jobs", "task_needs", sa.JSON(), "[]"),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
