@@ -36,8 +36,7 @@ def check(spec: JobSpec, fleet_size: int) -> None:
         )
     if fleet_size < spec.least_updates:
         raise EmberError(
-            f"multi_krum needs {spec.least_updates} updates a round to withstand "
-            f"{spec.bad_devices} bad, and only {fleet_size} devices offer {spec.task!r}"
+            f"{spec.why_least_updates}, and only {fleet_size} devices offer {spec.task!r}"
         )
 
 
@@ -64,7 +63,8 @@ def deadline_for(spec: JobSpec, typical_work: float | None) -> float:
 def reproducible_rules(spec: JobSpec, fleet_size: int, deadline: float) -> Rules:
     """It waits for its whole cohort, which is smaller only if the operator has removed some."""
     cohort = count_of(spec.devices_per_round, fleet_size)
-    return Rules(cohort, max(1, min(cohort, fleet_size)), deadline)
+    least = spec.least_updates if spec.masked else 1
+    return Rules(cohort, max(least, min(cohort, fleet_size)), deadline)
 
 
 def stuck_after(deadline: float, step_seconds: float | None) -> float:

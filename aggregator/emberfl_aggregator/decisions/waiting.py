@@ -1,7 +1,8 @@
 """Whom a round waits for, and until when, so that slow, busy and absent devices keep their turn.
 
 Under an automatic deadline a round waits for as long as a device makes progress. A deadline that
-the operator has set holds for all.
+the operator has set holds for all, as late work still counts. Under masks it cannot, so there a
+device that has missed half of its turns is waited for.
 """
 
 import math
@@ -31,6 +32,12 @@ class Work:
     deadline: float  # of the round that it was made for
     assigned_at: float
     restarted_at: Sequence[int]  # the steps that it had reached at each restart
+    turns: int = 1  # that its device has had in the job, with this one
+    counted: int = 0  # and in how many of them it counted
+
+    @property
+    def is_owed_a_turn(self) -> bool:
+        return self.online and self.turns - 1 - self.counted >= max(self.counted, 1)
 
     @property
     def gets_nowhere(self) -> bool:
@@ -75,7 +82,8 @@ def for_work(spec: JobSpec, number: int, round_: Round, work: Work) -> Wait | No
         return None
     deadline, is_late = round_.rules.deadline, work.made_for < number
     until = work.allowed_until
-    if _is_fixed(spec, number):
+    in_place_of_late_work = spec.masked and spec.late_rounds is None and work.is_owed_a_turn
+    if _is_fixed(spec, number) and not in_place_of_late_work:
         chances = min(work.made_for + spec.most_staleness, spec.rounds) - number + 1
         if not is_late or (work.seconds_left or 0) > chances * deadline:
             return None

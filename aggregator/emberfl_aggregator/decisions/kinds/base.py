@@ -82,6 +82,7 @@ class Outcome:
     model: str | None = None
     job_fields: Mapping[str, object] = field(default_factory=dict)  # to be set with it
     merged: Merged | None = None
+    notice: str | None = None  # for the operator
 
 
 class Kind(ABC):

@@ -122,6 +122,8 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
             quarantine.judge(tx, job, counted)
             story = f"round {row.number} of {job.name} closed: {current.reason}"
             tx.tell("round_closed", story, job=job.name, number=row.number)
+        if outcome.notice:
+            tx.tell("notice", f"job {job.name}: {outcome.notice}", job=job.name, number=row.number)
         scores.record(tx, current, counted, pooled)
         round_driver.sweep(tx)  # Other jobs have waited longer for these devices.
         driver.open_round(StoredJob(tx, job, current), row.number + 1)

@@ -33,6 +33,8 @@ _WORK = (
         col(AssignmentRow.work_left),
         col(RoundRow.deadline),
         col(AssignmentRow.assigned_at),
+        col(ParticipantRow.asked),
+        col(ParticipantRow.counted),
         # Only work that has taken long can have been restarted for long.
         case((col(AssignmentRow.moved_at) > _FIRST_DEADLINE, col(AssignmentRow.marks))),
     )
@@ -69,6 +71,6 @@ def share_progress(in_hand: Sequence[AssignmentRow]) -> None:
 
 def _work(session: Session, query: Executable) -> Iterator[waiting.Work]:
     session.flush()
-    for *columns, marks in session.connection().execute(query).all():
+    for *columns, turns, counted, marks in session.connection().execute(query).all():
         restarts = [step for what, _, step in marks or () if what == "back"]
-        yield waiting.Work(*columns, restarted_at=restarts)  # type: ignore[misc]
+        yield waiting.Work(*columns, restarts, turns, counted)  # type: ignore[call-arg]
