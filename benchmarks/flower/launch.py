@@ -76,8 +76,10 @@ def flower_version(venv: Path) -> str:
     return f"Flower {flwr} with torch {torch_}"
 
 
-def flower_rounds(venv: Path, workload: Workload, count: int, steps: int) -> list[float]:
-    """Each round's seconds, as the server app saw them."""
+def flower_rounds(
+    venv: Path, workload: Workload, count: int, steps: int, *, secure: bool = False
+) -> list[float]:
+    """Each round's seconds, as the server app saw them. `secure` is with SecAgg+."""
     folder = workload.scratch / "flower"
     (folder / "operator").mkdir(parents=True)
     model, report = folder / "model.pt", folder / "report.json"
@@ -85,6 +87,7 @@ def flower_rounds(venv: Path, workload: Workload, count: int, steps: int) -> lis
     settings = {
         "model": str(model),
         "report": str(report),
+        "secure": secure,
         "devices": len(workload.shards),
         "rounds": count,
         "steps": steps,
