@@ -56,6 +56,9 @@ class Work(Message):
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
     allow_reproducible: bool = True
     watch: Watch | None = None
+    build_base: str | None = (
+        None  # Only put these frozen tensors in the spool, if model() has them.
+    )
 
 
 class Inspect(Message):

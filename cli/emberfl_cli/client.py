@@ -168,12 +168,30 @@ class Client(Connection):
         with self._request("GET", route("jobs", name, "history.csv"), "text/csv") as reply:
             return reply.read()
 
-    def export(self, name: str, target: Path, round_number: int | None = None) -> None:
+    def export(
+        self,
+        name: str,
+        target: Path,
+        round_number: int | None = None,
+        *,
+        trainable: bool = False,
+        on_wait: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """Waits while a device uploads the frozen tensors, which `trainable` leaves out."""
         if not target.parent.is_dir():
             raise EmberError(f"the folder {target.parent} does not exist")
-        path, query = route("jobs", name, "model"), {"round": round_number}
-        with self._request("GET", path, "application/octet-stream", query) as reply:
-            write_durably(target, reply.iter_bytes())
+        path, query = (
+            route("jobs", name, "model"),
+            {"round": round_number, "trainable": trainable or None},
+        )
+        while True:  # The aggregator holds each request for a while.
+            try:
+                with self._request("GET", path, "application/octet-stream", query) as reply:
+                    return write_durably(target, reply.iter_bytes())
+            except RefusedError as refusal:
+                if refusal.status != HTTPStatus.LOCKED:
+                    raise
+                on_wait(str(refusal))
 
     def promote(
         self, name: str, round_number: int | None = None, *, seen: int | None = None

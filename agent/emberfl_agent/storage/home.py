@@ -17,6 +17,7 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Message, Name
 from emberfl_shared.settings_file import Settings, read_settings
 from emberfl_shared.system.durable import make_folder, write_durably
+from emberfl_shared.wire.masking import PublicKey
 from emberfl_shared.wire.trust import Trust, new_secret
 
 HOME_FORMAT = 1
@@ -49,6 +50,7 @@ class AgentSettings(Settings):
     accelerator: Accelerator = "auto"
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
     allow_reproducible: bool = True
+    admitted: dict[Name, PublicKey] | None = None  # by a key holder's owner; None counts any device
     policy: Policy = Field(default_factory=Policy)
     sensors: SensorSettings = Field(default_factory=SensorSettings)
     tasks: dict[Name, TaskSettings] = Field(default_factory=dict)
@@ -62,7 +64,8 @@ class Home:
         self.spool = Spool(self._movable("spool"))
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.spool.path / "cache").absolute()
         self.models = self._movable("models")
-        self.job_states = self.path / "job-state"
+        self.job_states = self._movable("job-state")
+        self.key_holder = self.path / "key-holder.sqlite"
 
     def identity(self) -> Identity:
         identity = self._read(Identity, "identity.json")
@@ -109,7 +112,8 @@ class Home:
 
     def _movable(self, name: str) -> Path:
         """All that a running agent writes can be moved out of a read-only home."""
-        return Path(os.environ.get(f"EMBERFL_AGENT_{name.upper()}") or self.path / name).absolute()
+        variable = f"EMBERFL_AGENT_{name.upper().replace('-', '_')}"
+        return Path(os.environ.get(variable) or self.path / name).absolute()
 
     def _read(self, kind: type[MessageT], name: str) -> MessageT:
         try:

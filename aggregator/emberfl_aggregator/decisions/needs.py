@@ -4,7 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from emberfl_aggregator.decisions.program import kinds_in
 from emberfl_shared.job_spec import JobSpec
-from emberfl_shared.wire.capabilities import FIRST_RECIPE_KEYS, LATER_PARAMS, Capabilities
+from emberfl_shared.wire.capabilities import (
+    FIRST_RECIPE_KEYS,
+    LASTING_STORAGE,
+    LATER_PARAMS,
+    Capabilities,
+)
 
 
 def needs_of(spec: JobSpec, of_its_task: Iterable[str] = ()) -> frozenset[str]:
@@ -24,8 +29,13 @@ def shortfall(task: str, needs: Iterable[str], agent: Capabilities | None) -> st
         return None
     lacking, extras = sorted(set(needs).difference(agent.can)), agent.missing_extras.get(task)
     wants = [extras_named(extras)] if extras else []
-    if lacking:
-        wants.append(f"an upgrade, as emberfl {agent.version} lacks {', '.join(lacking)}")
+    if newer := [name for name in lacking if name != LASTING_STORAGE]:
+        wants.append(f"an upgrade, as emberfl {agent.version} lacks {', '.join(newer)}")
+    elif lacking:
+        wants.append(
+            "lasting storage for the task's local_tensors, as its job-state folder is read-only "
+            "or in memory"
+        )
     return f"it needs {', and '.join(wants)}" if wants else None
 
 

@@ -154,6 +154,12 @@ class JobRow(SQLModel, table=True):
     left_out: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # as it was at the finish
     grid: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # for its next masked round
     task_needs: list[str] = Field(default_factory=list, sa_type=JSON)  # for the hooks that it uses
+    local_start: str | None = None  # a model blob: the local tensors as every device begins them
+    carried_from: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its job and round
+    # None if nothing is frozen, or if the job has a copy of its own, as those of 0.2.0 do.
+    base_state: Literal["awaited", "stored"] | None = Field(default=None, sa_type=String)
+    base_sender: str | None = None  # the assignment whose device is asked to upload them
+    initial_base: str | None = None  # those of the job that it starts from, until round 0 closes
 
 
 class ScoresRow(SQLModel, table=True):
@@ -187,6 +193,9 @@ class PromotionRow(SQLModel, table=True):
     round: int
     sha256: str
     size: int = _large()
+    in_parts: bool = False  # The blob lacks the frozen, tied and local tensors.
+    whole_sha256: str | None = None  # of the whole file, for older agents
+    whole_size: int = _large()
 
 
 class ParticipantRow(SQLModel, table=True):
@@ -303,6 +312,9 @@ class AssignmentRow(SQLModel, table=True):
         default_factory=list, sa_type=JSON
     )  # what happened, when, at which step
     steps: int | None = Field(default=None, sa_type=BigInteger)  # in all, if the job is in epochs
+    lacks_base: bool = (
+        False  # Its device was asked for the frozen tensors, and could not send them.
+    )
 
 
 class EventRow(SQLModel, table=True):

@@ -20,6 +20,7 @@ FIRST_RECIPE_KEYS = frozenset(
 LATER_PARAMS = frozenset({"params.images.levels", "params.table.decimal"})
 # What a task may use of the Task API since then. An agent that lacks one would ignore it.
 TASK_HOOKS = ("context", "describe_data", "local_tensors", "sample_weights", "train_step")
+LASTING_STORAGE = "storage.lasting"  # Only a device whose job state outlives a cut says this.
 
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,64}$")]
 Extras = Annotated[list[Name], Field(min_length=1, max_length=10)]

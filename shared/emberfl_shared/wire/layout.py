@@ -24,12 +24,14 @@ class RoleTraits:
     averaged: bool = False  # into each round's model
     kept: bool = False  # from round to round: the job stores it once, apart from the rounds' models
     trained: bool = False  # by gradients, so it may be quantised, and moved by a server optimizer
+    local: bool = False  # Each device has its own, which never leaves it.
 
 
 ROLES: dict[Role, RoleTraits] = {
     "parameter": RoleTraits(checkpointed=True, sent=True, averaged=True, trained=True),
     "buffer": RoleTraits(checkpointed=True, sent=True, averaged=True),
     "frozen": RoleTraits(kept=True),
+    "local": RoleTraits(checkpointed=True, local=True),
 }
 
 
@@ -77,6 +79,10 @@ def kept(layout: Layout) -> dict[str, TensorSpec]:
 
 def trained(layout: Layout) -> dict[str, TensorSpec]:
     return having(layout, lambda role: role.trained)
+
+
+def local(layout: Layout) -> dict[str, TensorSpec]:
+    return having(layout, lambda role: role.local)
 
 
 def layout_sha256(layout: Layout) -> str:

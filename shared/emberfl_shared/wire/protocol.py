@@ -24,6 +24,7 @@ from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.evaluation import Evaluation as Evaluation
 from emberfl_shared.wire.layout import MAX_TENSORS, TensorSpec
+from emberfl_shared.wire.masking import Envelope, PublicKey, Terms
 from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, protects_nothing
 
 PROBLEM_CONTENT_TYPE = "application/problem+json"
@@ -139,6 +140,7 @@ class Enrolment(Message):
     name: Name
     credential: Secret
     tasks: TaskNames
+    holder_key: PublicKey | None = None  # if it is a key holder
 
 
 class Plan(Message):
@@ -211,11 +213,14 @@ class Assignment(Message):
     layout_sha256: Sha256 | None = None
     model: Sha256 | None = None  # the changing tensors
     frozen: Sha256 | None = None  # also None when nothing is frozen
+    local_start: Sha256 | None = None  # the local tensors, as every device begins them
     bases: list[Sha256] = Field(default_factory=list)  # `model` can come as a difference from these
     provided: list[str] = Field(default_factory=list)  # tensors that `initialize` need not send
     evaluation_samples: int | None = 0  # score `model` on at most so many; None is all
     label_check_samples: int = 0  # and classify at most so many training samples with it
     checkpoint: RemoteCheckpoint | None = None
+    frozen_stays: bool = False  # `initialize` may send the frozen tensors' hash in their place.
+    terms: Terms | None = None  # of its masks, under secure aggregation
 
 
 class Progress(Message):
@@ -263,6 +268,7 @@ class Promotion(Message):
     round: Count
     sha256: Sha256
     size: Count
+    in_parts: bool = False  # `sha256` and `size` are then of the changing tensors alone.
 
 
 class InstalledModels(Message):
@@ -270,7 +276,16 @@ class InstalledModels(Message):
 
     held: list[Promotion] = Field(default_factory=list)
     awaited: list[Promotion] = Field(default_factory=list)  # It knows of these, and lacks them.
-    error: Open[Literal["disk_full", "unwritable", "damaged"]] | None = None
+    error: Open[Literal["disk_full", "unwritable", "damaged", "untrained", "no_frozen"]] | None = (
+        None
+    )
+
+
+class BaseRequest(Message):
+    """The aggregator lacks these frozen tensors, and the device is to upload them."""
+
+    assignment: Name  # under which it does
+    sha256: Sha256
 
 
 class CheckIn(Message):
@@ -285,6 +300,7 @@ class CheckIn(Message):
     pause: Open[PauseKind] | None = None  # why it will not work for now
     shelf: InstalledModels | None = None  # at a start, after a change, and while a model is awaited
     wait_seconds: Amount = 0  # the reply may be held this long if there is no news
+    sending_base: BaseRequest | None = None  # the request that it knows of
 
 
 class Orders(Message):
@@ -298,6 +314,8 @@ class Orders(Message):
     idle_seconds: float  # and otherwise
     promotions: list[Promotion] = Field(default_factory=list)  # those that the device lacks
     send_capabilities: bool = False  # The aggregator lacks those that the digest stands for.
+    send_base: BaseRequest | None = None
+    sets: list[Name] = Field(default_factory=list)  # that await this key holder's answer
 
 
 class ProgressNote(Message):
@@ -323,7 +341,9 @@ class Result(Message):
     label_check: Confusion | None = None  # of the same model, on training samples
     step_seconds: Amount | None = None
     concerns: Concerns = Concerns()
+    envelope: Envelope | None = None  # under secure aggregation
     # Sent by `initialize` alone.
+    frozen: Sha256 | None = None  # in place of the frozen tensors
     task_version: Label | None = None
     task_digest: Label | None = None
     layout: Annotated[dict[str, TensorSpec], Field(max_length=MAX_TENSORS)] | None = None

@@ -12,7 +12,7 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, LabelRow
-from emberfl_shared.wire.protocol import Assignment, Orders, Plan, RemoteCheckpoint
+from emberfl_shared.wire.protocol import Assignment, BaseRequest, Orders, Plan, RemoteCheckpoint
 
 MAX_BASES = 8
 
@@ -37,6 +37,14 @@ def make(
         given = select(LabelRow.device, LabelRow.label).where(col(LabelRow.device).in_(devices))
         for name, label in session.exec(given):
             labels[name].add(label)
+    senders = select(AssignmentRow.device, AssignmentRow.id, JobRow.frozen).join(
+        JobRow, col(JobRow.base_sender) == AssignmentRow.id
+    )
+    wanted_bases = {
+        device: BaseRequest(assignment=assignment, sha256=sha256)
+        for device, assignment, sha256 in session.exec(senders)
+        if sha256
+    }
 
     @cache
     def kept(job: str) -> list[str]:
@@ -49,7 +57,7 @@ def make(
         current = next((a for a in due if a.id == device.working_on), due[0] if due else None)
         offered = [row for row in promoted if promotions.is_for(row, tasks[name], labels[name])]
         return Orders(
-            assignment=_describe(session, current, kept(current.job), now) if current else None,
+            assignment=describe(session, current, kept(current.job), now) if current else None,
             keep=[assignment.id for assignment in in_hand[name]],
             addresses=aggregator.addresses,
             job_running=current is not None or not running_tasks.isdisjoint(tasks[name]),
@@ -57,12 +65,13 @@ def make(
             idle_seconds=aggregator.heartbeats.idle,
             promotions=promotions.lacked_by(device, offered),
             send_capabilities=device.can is None,
+            send_base=wanted_bases.get(name),
         )
 
     return {name: orders_of(device) for name, device in devices.items()}
 
 
-def _describe(
+def describe(
     session: Session, assignment: AssignmentRow, kept: list[str], now: float
 ) -> Assignment:
     job = session.get_one(JobRow, assignment.job)
@@ -85,8 +94,10 @@ def _describe(
         layout_sha256=job.layout_sha256,
         model=row.base_model,
         frozen=job.frozen,
+        local_start=job.local_start,
         bases=[model for model in kept if model != row.base_model][:MAX_BASES],
         provided=job.provided,
+        frozen_stays=row.kind == "initialize",
         **asdict(KINDS[row.kind].request(spec)),
         checkpoint=checkpoint,
     )

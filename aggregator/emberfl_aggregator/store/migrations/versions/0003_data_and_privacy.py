@@ -16,6 +16,15 @@ def upgrade() -> None:
         ("participants", "steps", sa.BigInteger(), None),
         ("rounds", "rounds_planned", sa.Integer(), None),
         ("jobs", "task_needs", sa.JSON(), "[]"),
+        ("jobs", "local_start", sa.String(), None),
+        ("jobs", "carried_from", sa.JSON(), None),
+        ("promotions", "in_parts", sa.Boolean(), sa.false()),
+        ("promotions", "whole_sha256", sa.String(), None),
+        ("promotions", "whole_size", sa.BigInteger(), "0"),
+        ("jobs", "base_state", sa.String(), None),
+        ("jobs", "base_sender", sa.String(), None),
+        ("jobs", "initial_base", sa.String(), None),
+        ("assignments", "lacks_base", sa.Boolean(), sa.false()),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
