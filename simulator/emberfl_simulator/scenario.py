@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, TypeAdapter, model_validator
 
 from emberfl_shared.fields import Name
 from emberfl_shared.job_spec import JobSpec, Positive, count_of
@@ -19,6 +19,9 @@ from emberfl_simulator.quantities import (
 )
 
 MAX_DEVICES = 10**6
+GROUP_NAME = "device"
+_POSITIVE: TypeAdapter[int] = TypeAdapter(Positive)
+Count = Annotated[int, PlainValidator(lambda n: 0 if n == 0 else _POSITIVE.validate_python(n))]
 Shape = Annotated[float, Field(ge=0.1, le=20)]
 
 
@@ -63,8 +66,8 @@ class Bad(Settings):
 class Group(Settings):
     """Devices that are described together."""
 
-    name: Annotated[Name, Field(max_length=50)] = "device"
-    count: Positive = 1
+    name: Annotated[Name, Field(max_length=50)] = GROUP_NAME
+    count: Count = 1
     step_time: LongTimes
     bandwidth: Rates = same(1.25e6)
     checkpoint_time: Times = same(0.2)
@@ -110,6 +113,8 @@ class Scenario(Settings):
     def _consistent(self) -> "Scenario":
         if self.fleet_size > MAX_DEVICES:
             raise ValueError(f"a fleet has at most {MAX_DEVICES:,} devices")
+        if not self.fleet_size:
+            raise ValueError("every group has a count of 0")
         cohort = count_of(self.job.devices_per_round, self.fleet_size)
         needed = cohort if self.job.reproducible else self.job.quorum or 1
         if needed > self.fleet_size:

@@ -17,7 +17,7 @@ from pydantic import Field, ValidationError
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import Positive
 from emberfl_shared.settings_file import Settings, explain, read_toml, validate
-from emberfl_simulator.scenario import Scenario
+from emberfl_simulator.scenario import GROUP_NAME, Group, Scenario
 
 MAX_RUNS = 10_000
 # What a strict deadline makes the defaults, as it stands for the papers' simple server.
@@ -90,6 +90,19 @@ def runs_of(table: Table, folder: Path = Path(), source: object = "scenario") ->
     return runs
 
 
+def group_key(dotted: str, names: Sequence[object]) -> tuple[str | None, str]:
+    """Of what follows `devices.`: the group that it names, or None for all, and the group's key."""
+    if dotted.partition(".")[0] in Group.model_fields:
+        return None, dotted
+    for name in sorted(map(str, names), key=len, reverse=True):  # A name may hold dots.
+        if dotted.startswith(f"{name}."):
+            return name, dotted.removeprefix(f"{name}.")
+    if "." in dotted or dotted in names:
+        known = ", ".join(dict.fromkeys(map(str, names)))
+        raise EmberError(f"devices.{dotted} is no key of a group; the groups are named {known}")
+    return None, dotted
+
+
 def _seeded(scenario: Scenario, seeds: int | list[int]) -> Iterator[Scenario]:
     first = scenario.job.seed
     for seed in range(first, first + seeds) if isinstance(seeds, int) else dict.fromkeys(seeds):
@@ -137,10 +150,17 @@ def _flat(table: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _with(table: Any, dotted: str, value: Any) -> Any:
-    """A copy with one value set. A key under `devices` is set in every group."""
+    """A copy with one value set."""
     key, _, rest = dotted.partition(".")
     if isinstance(table, list):
-        return [_with(group, dotted, value) for group in table]
+        names = [
+            group.get("name", GROUP_NAME) if isinstance(group, dict) else "" for group in table
+        ]
+        chosen, inner = group_key(dotted, names)
+        return [
+            _with(group, inner, value) if chosen in (None, name) else group
+            for name, group in zip(names, table, strict=True)
+        ]
     if not isinstance(table, dict):
         raise EmberError(f"cannot set {dotted!r} inside the value {table!r}")
     return table | {key: _with(table.get(key, {}), rest, value) if rest else value}

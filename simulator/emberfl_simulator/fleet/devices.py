@@ -72,6 +72,7 @@ def build_fleet(scenario: Scenario) -> dict[str, VirtualDevice]:
     return {
         device.name: device
         for number, group in enumerate(scenario.devices)
+        if group.count
         for device in _Builder(group, f"{scenario.job.seed}/{number}").devices(names)
     }
 

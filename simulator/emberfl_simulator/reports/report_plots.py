@@ -17,7 +17,7 @@ from emberfl_simulator.reports.summary import (
     summarise,
 )
 from emberfl_simulator.results import RoundResult, RunResult
-from emberfl_simulator.study import Run
+from emberfl_simulator.study import Run, group_key
 
 MAX_CURVES = 24
 MAX_BARS = 60
@@ -126,8 +126,10 @@ def _axis(figure: Figure, summaries: list[Summary]) -> tuple[float, str]:
 
 def _number(value: Any, key: str) -> float | None:
     """A setting as the scenario understood it, so that "2h" is one too."""
+    if key.startswith("devices."):
+        group, key = group_key(key.removeprefix("devices."), [one.name for one in value.devices])
+        value = next(one for one in value.devices if group in (None, one.name))
     for name in key.split("."):
-        value = value[0] if isinstance(value, list) and value else value
         value = value.get(name) if isinstance(value, dict) else getattr(value, name, None)
     if isinstance(value, Spread) and len(value.values) == 1:
         value = value.values[0]

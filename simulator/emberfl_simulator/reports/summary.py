@@ -11,6 +11,7 @@ from pydantic import JsonValue
 from emberfl_shared.durations import spoken
 from emberfl_shared.fields import Message
 from emberfl_simulator.results import RunResult
+from emberfl_simulator.scenario import Group
 
 
 class Estimate(Message):
@@ -156,9 +157,16 @@ def setting_text(value: JsonValue) -> str:
 
 def label(settings: Mapping[str, JsonValue]) -> str:
     return ", ".join(
-        setting_text(value) if key == "case" else f"{key.rpartition('.')[2]} {setting_text(value)}"
+        setting_text(value) if key == "case" else f"{_brief(key)} {setting_text(value)}"
         for key, value in settings.items()
     )
+
+
+def _brief(key: str) -> str:
+    """Its last part, after the name of the one group that it changes."""
+    table, *path = parts = key.split(".")
+    one_group = table == "devices" and path and path[0] not in Group.model_fields
+    return f"{path[0]} {parts[-1]}" if one_group else parts[-1]
 
 
 def _estimate(values: list[float]) -> Estimate:

@@ -53,6 +53,13 @@ def list_jobs(aggregator: Aggregator, window: paging.Window) -> Page[JobSummary]
         return window.page(summaries, paging.count(session, _NEWEST))
 
 
+def newest_tasks(aggregator: Aggregator, most: int) -> dict[str, str]:
+    """Of the newest jobs, by name."""
+    named = _NEWEST.with_only_columns(col(JobRow.name), col(JobRow.task)).limit(most)
+    with aggregator.database.read() as session:
+        return dict(session.connection().execute(named).all())
+
+
 def show_job(aggregator: Aggregator, name: str, after: int = 0, limit: int = 100) -> JobView:
     """Only rounds numbered above `after` are listed, so that following a long job stays cheap."""
     with aggregator.database.read() as session:

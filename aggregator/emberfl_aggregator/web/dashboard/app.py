@@ -12,6 +12,7 @@ from emberfl_aggregator.service.refusals import UnchangedError
 from emberfl_aggregator.web import problems
 from emberfl_aggregator.web.dashboard import (
     assets,
+    comparison_pages,
     fleet_pages,
     job_pages,
     login,
@@ -40,7 +41,8 @@ def install(api: FastAPI) -> None:
     # A redirect to add or drop a slash would be absolute, and so wrong behind a proxy.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.aggregator = api.state.aggregator
-    for pages in (assets, login, overview_pages, fleet_pages, token_pages, job_pages, round_pages):
+    about_jobs = (job_pages, comparison_pages, round_pages)
+    for pages in (assets, login, overview_pages, fleet_pages, token_pages, *about_jobs):
         app.include_router(pages.router)
     problems.install(app)
     for kind, respond in list(app.exception_handlers.items()):

@@ -19,7 +19,7 @@ from emberfl_shared.job_spec import JobChange
 from emberfl_shared.settings_file import Settings, validate
 from emberfl_shared.tensors import to_safetensors
 
-PAGE, LANES, CURVE_POINTS = 20, 5, 500
+PAGE, LANES = 20, 5
 
 router = APIRouter(dependencies=[Depends(viewer)])
 
@@ -46,7 +46,7 @@ def job_page(request: Request, aggregator: Service, name: Name, offset: Offset =
         job=job,
         current=current,
         timeline=current and plots.timeline(current.timeline),
-        curves=plots.curves(job_views.thinned_history(aggregator, name, CURVE_POINTS)),
+        curves=plots.curves(job_views.thinned_history(aggregator, name, plots.CURVE_POINTS)),
         window=window,
         page=job_views.history(aggregator, name, window, newest_first=True),
     )
