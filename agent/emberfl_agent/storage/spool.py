@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from emberfl_shared.system.durable import (
     UNFINISHED_PREFIX,
+    Chunk,
     read_chunks,
     sha256_of,
     write_by_hash,
@@ -22,6 +23,7 @@ from emberfl_shared.system.durable import (
 from emberfl_shared.wire.protocol import Result
 
 GENERATIONS = 2
+KEPT_BASES = 4
 _CHECKPOINT_NAME = re.compile(r"(exact|lossy)-(\d+)-[0-9a-f]{64}")
 
 
@@ -95,12 +97,26 @@ class Spool:
         """A safetensors file."""
         return self.path / "models" / sha256
 
-    def save_model(self, sha256: str, content: bytes) -> None:
+    def save_model(self, sha256: str, content: bytes | Iterable[Chunk]) -> None:
         write_durably(self.model_path(sha256), content)
 
     def packed_path(self, sha256: str, base: str | None) -> Path:
         """A model as it was downloaded, which the trainer unpacks and then deletes."""
         return self.path / "models" / f"{sha256}.from-{base or 'nothing'}"
+
+    def bases(self) -> list[str]:
+        """The hashes of the frozen tensors that were used last, the latest at the end."""
+        try:
+            return (self.path / "bases").read_text(errors="replace").split()
+        except OSError:
+            return []
+
+    def keep_base(self, sha256: str) -> None:
+        """That model then outlasts its job, and restarts. Call this before it is written."""
+        earlier = self.bases()
+        if earlier[-1:] != [sha256]:
+            latest = [*(base for base in earlier if base != sha256), sha256][-KEPT_BASES:]
+            write_durably(self.path / "bases", "\n".join(latest).encode())
 
     def keep_work(self, assignments: Collection[str]) -> None:
         for folder in self.path.glob("work/*"):
@@ -108,8 +124,11 @@ class Spool:
                 _remove(folder)
 
     def keep_models(self, hashes: Collection[str | None]) -> None:
-        for path in self.path.glob("models/*"):
-            if path.name[:64] not in hashes or path.is_dir():
+        """And the bases."""
+        found = list(self.path.glob("models/*"))  # First, as a trainer may be adding a base.
+        kept = {*hashes, *self.bases()}
+        for path in found:
+            if path.name[:64] not in kept or path.is_dir():
                 _remove(path)
 
     def drop_unfinished(self) -> None:

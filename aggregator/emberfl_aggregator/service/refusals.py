@@ -31,6 +31,10 @@ class OverError(EmberError):
     """The assignment can no longer count."""
 
 
+class ArrivingError(EmberError):
+    """A device is still uploading what was asked for."""
+
+
 class TooLargeError(EmberError):
     pass
 

@@ -28,6 +28,7 @@ _STATUSES: dict[type[Exception], int] = {
     refusals.OverError: 410,
     refusals.StaleError: 412,
     refusals.TooLargeError: 413,
+    refusals.ArrivingError: 423,
     refusals.BusyError: 503,
     BadBlobError: 503,  # Damage to what a caller sent is caught earlier, so this is our own store.
     EmberError: 422,
