@@ -42,6 +42,7 @@ from emberfl_shared.views import (
     TokenSummary,
     TokenView,
 )
+from emberfl_shared.views.findings import Findings
 from emberfl_shared.views.login import LoginLink
 from emberfl_shared.views.plans import PlanRequest, PlanView
 
@@ -160,6 +161,10 @@ class Client(Connection):
                 if view.state in ENDED:
                     return
             time.sleep(POLL_SECONDS)
+
+    def findings(self, name: str) -> Findings:
+        """What its statistics or its evaluation found, and who is missing."""
+        return self._call(Findings, "GET", route("jobs", name, "findings"))
 
     def history(self, name: str) -> list[RoundFigures]:
         return self._all(Page[RoundFigures], route("jobs", name, "history"))

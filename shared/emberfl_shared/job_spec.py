@@ -134,6 +134,8 @@ class JobSpec(Settings):
     keep_models: Annotated[int, Field(ge=2, le=10**6)] = 3
     initial_weights: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
     reinitialize: Annotated[list[str], Field(max_length=100)] = Field(default_factory=list)
+    statistics: bool | Literal["afresh"] = _later(False)
+    only: Literal["describe", "evaluate"] | None = _later(None)  # `emberfl data` and `evaluate`
     privacy: Privacy = _later(NO_PRIVACY)
     params: dict[str, JsonValue] = Field(default_factory=dict)
 

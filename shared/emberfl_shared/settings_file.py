@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import tomli
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -36,9 +36,13 @@ class Settings(BaseModel):
             if typos:
                 raise ValueError("; ".join(typos[:10]))
             for key, value in table.items():  # Python would take `true` for 1.
-                if isinstance(value, bool) and known[key].annotation not in (bool, bool | None):
+                if isinstance(value, bool) and not _takes_bool(known[key].annotation):
                     raise ValueError(f"{key}: Input should be a value, not true or false")
         return table
+
+
+def _takes_bool(annotation: object) -> bool:
+    return annotation is bool or bool in get_args(annotation)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -22,9 +22,11 @@ from emberfl_aggregator.store.tables import (
 )
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.settings_file import suggest
+from emberfl_shared.views import ENDED
 from emberfl_shared.wire.capabilities import FIRST_RELEASE, Capabilities
 
 IS_UNDECIDED = col(AssignmentRow.state).in_(UNDECIDED)
+IS_LISTED = col(JobRow.spec)["only"].as_string().is_(None)
 IS_USABLE = ~col(DeviceRow.revoked) & ~col(DeviceRow.quarantined) & ~col(DeviceRow.drained)
 
 
@@ -131,6 +133,8 @@ def unclosed_rounds(session: Session) -> Sequence[RoundRow]:
 
 def kept_models(session: Session, job: JobRow) -> dict[int, str]:
     """Model hashes by round, newest first."""
+    if job.spec.get("only") and job.state in ENDED:
+        return {}
     rows = session.exec(
         select(RoundRow.number, RoundRow.model)
         .where(RoundRow.job == job.name, col(RoundRow.model).is_not(None))

@@ -160,6 +160,8 @@ class JobRow(SQLModel, table=True):
     base_state: Literal["awaited", "stored"] | None = Field(default=None, sa_type=String)
     base_sender: str | None = None  # the assignment whose device is asked to upload them
     initial_base: str | None = None  # those of the job that it starts from, until round 0 closes
+    statistics: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # that its task reads
+    data_summary: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # whose they are
 
 
 class ScoresRow(SQLModel, table=True):

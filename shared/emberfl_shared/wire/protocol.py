@@ -26,18 +26,20 @@ from emberfl_shared.wire.evaluation import Evaluation as Evaluation
 from emberfl_shared.wire.layout import MAX_TENSORS, TensorSpec
 from emberfl_shared.wire.masking import Envelope, PublicKey, Terms
 from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, protects_nothing
+from emberfl_shared.wire.statistics import DataReport, Statistics
 
 PROBLEM_CONTENT_TYPE = "application/problem+json"
 TUS_VERSION = "1.0.0"
 TUS_CONTENT_TYPE = "application/offset+octet-stream"
 
-AssignmentKind = Literal["initialize", "train", "evaluate"]
+AssignmentKind = Literal["initialize", "train", "evaluate", "describe"]
 Secret = Annotated[str, Field(min_length=32, max_length=200)]
 TaskNames = Annotated[list[Name], Field(max_length=100)]
 
 # Only the kind of an error leaves a device: its text could hold file names or samples.
 ErrorKind = Literal[
     "bad_data",
+    "bad_description",
     "bad_params",
     "crashed",
     "damaged_spool",
@@ -54,6 +56,7 @@ ErrorKind = Literal[
     "no_samples",
     "nondeterministic",
     "out_of_memory",
+    "report_withheld",
     "reproducible_refused",
     "spool_unusable",
     "task_error",
@@ -64,6 +67,10 @@ ErrorKind = Literal[
 ]
 ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
     bad_data="its data could not be read",
+    bad_description=(
+        "its task's describe_data must give one number, vector or label for each sample; "
+        "emberfl-agent check-task says what is wrong"
+    ),
     bad_params="the job's [params] are missing, unknown or wrong; the device's log says which",
     crashed="its trainer crashed",
     damaged_spool="its spool keeps damaging files",
@@ -86,6 +93,10 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
         "submit a job that is not reproducible"
     ),
     out_of_memory="its trainer ran out of memory",
+    report_withheld=(
+        "its report is withheld, as it would rest on too few samples to hide any; add data, "
+        "or ask its owner to lower min_samples"
+    ),
     reproducible_refused="its owner refuses reproducible jobs; submit one without that setting",
     spool_unusable="it cannot read or write its spool; the card may have turned read-only",
     transfer_refused="a transfer was refused, perhaps as too large; see the device's log",
@@ -221,6 +232,7 @@ class Assignment(Message):
     checkpoint: RemoteCheckpoint | None = None
     frozen_stays: bool = False  # `initialize` may send the frozen tensors' hash in their place.
     terms: Terms | None = None  # of its masks, under secure aggregation
+    statistics: Statistics = Field(default_factory=dict, exclude_if=lambda pooled: not pooled)
 
 
 class Progress(Message):
@@ -341,6 +353,7 @@ class Result(Message):
     label_check: Confusion | None = None  # of the same model, on training samples
     step_seconds: Amount | None = None
     concerns: Concerns = Concerns()
+    report: DataReport | None = None  # of `describe`
     envelope: Envelope | None = None  # under secure aggregation
     # Sent by `initialize` alone.
     frozen: Sha256 | None = None  # in place of the frozen tensors

@@ -96,6 +96,7 @@ def describe(
         frozen=job.frozen,
         local_start=job.local_start,
         bases=[model for model in kept if model != row.base_model][:MAX_BASES],
+        statistics=job.statistics or {},
         provided=job.provided,
         frozen_stays=row.kind == "initialize",
         **asdict(KINDS[row.kind].request(spec)),

@@ -25,6 +25,8 @@ def upgrade() -> None:
         ("jobs", "base_sender", sa.String(), None),
         ("jobs", "initial_base", sa.String(), None),
         ("assignments", "lacks_base", sa.Boolean(), sa.false()),
+        ("jobs", "statistics", sa.JSON(), None),
+        ("jobs", "data_summary", sa.JSON(), None),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
