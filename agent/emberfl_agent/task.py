@@ -9,7 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+from emberfl_shared.errors import EmberError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
+
+_T = TypeVar("_T")
+Several: TypeAlias = _T | Sequence[_T] | Mapping[str, _T]
 
 
 class Dataset(Protocol):
@@ -62,9 +67,19 @@ class Task(ABC):
     def dataset(self, data_dir: Path) -> Dataset:
         """The training samples that exist now."""
 
-    @abstractmethod
     def loss(self, model: Module, batch: Any) -> Tensor:
-        """The batch's mean loss."""
+        """The batch's mean loss. Only a task that has its own `train_step` may leave it out."""
+        raise EmberError(
+            f"{type(self).__name__} needs loss(self, model, batch) as well as train_step(), to "
+            'shape a lazy model or to score one. For scores, metrics() may give a "loss" instead'
+        )
+
+    def train_step(self, model: Module, batch: Any, optimizer: Any) -> Tensor | float:
+        """One batch's backward passes and steps, given what `optimizer` made. Returns the loss."""
+        loss = self.loss(model, batch)
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        return loss
 
     def sample_ids(self, dataset: Any) -> Iterable[str | Path] | None:
         """A lasting name for each sample, in the data set's order.
@@ -86,12 +101,13 @@ class Task(ABC):
 
         return default_collate(samples)
 
-    def optimizer(self, model: Module) -> Optimizer:
+    def optimizer(self, model: Module) -> Several[Optimizer]:
+        """Several need a `train_step`."""
         from torch.optim import SGD
 
         return SGD(model.parameters(), lr=self.learning_rate)
 
-    def scheduler(self, optimizer: Optimizer, steps: int) -> LRScheduler | None:
+    def scheduler(self, optimizer: Any, steps: int) -> Several[LRScheduler] | None:
         """Stepped after each of the round's `steps` steps."""
         return None
 

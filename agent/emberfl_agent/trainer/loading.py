@@ -13,7 +13,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 
-from emberfl_agent.task import Task
+from emberfl_agent.task import Context, Task
 from emberfl_agent.task_sources import (
     Origin,
     Source,
@@ -22,11 +22,12 @@ from emberfl_agent.task_sources import (
     file_origin,
     read_sources,
 )
+from emberfl_agent.trainer import hooks
 from emberfl_agent.trainer.pinned_modules import PINNED
 from emberfl_agent.trainer_messages import Inspected
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import NAME_PATTERN
-from emberfl_shared.wire.protocol import Recipe
+from emberfl_shared.wire.protocol import Assignment, Recipe
 
 ENTRY_POINT_GROUP = "emberfl.tasks"
 
@@ -36,6 +37,7 @@ class _Loaded:
     task: type[Task]
     origin: Origin | None
     digest: str | None
+    needs: list[str]
 
 
 _loaded: dict[str, _Loaded] = {}  # by source
@@ -51,11 +53,22 @@ def digest_of(source: str) -> str | None:
     return _load(source).digest
 
 
+def needs_of(source: str) -> list[str]:
+    """The capabilities that the task asks of an agent, and of its aggregator."""
+    return _load(source).needs
+
+
 def inspected(source: str) -> Inspected:
     loaded = _load(source)
     task = loaded.task
     version = None if isinstance(task.version, property) else str(task.version)
-    return Inspected(name=task.name, version=version, digest=loaded.digest, origin=loaded.origin)
+    return Inspected(
+        name=task.name,
+        version=version,
+        digest=loaded.digest,
+        origin=loaded.origin,
+        needs=loaded.needs,
+    )
 
 
 def is_outdated(source: str, wanted: str | None) -> bool:
@@ -71,11 +84,21 @@ def is_outdated(source: str, wanted: str | None) -> bool:
     return False
 
 
-def make_task(task_class: type[Task], recipe: Recipe, device: str = "cpu") -> Task:
+def context_of(assignment: Assignment, device: str) -> Context:
+    """Work before the first round and after the last counts as theirs."""
+    rounds = assignment.rounds or max(assignment.round, 1)
+    return Context(round=min(max(assignment.round, 1), rounds), rounds=rounds, device=device)
+
+
+def make_task(
+    task_class: type[Task], recipe: Recipe, device: str = "cpu", context: Context = Task.context
+) -> Task:
     """The settings are in place before `__init__` runs, whether or not it calls its base's."""
     settings = {"params": copy.deepcopy(recipe.params), "learning_rate": recipe.learning_rate}
     task = task_class.__new__(task_class)
     vars(task).update(settings, device=device)
+    if hooks.gets_context(task_class):
+        vars(task).update(context=context)
     accepted = inspect.signature(task_class.__init__).parameters
     arguments = {name: value for name, value in settings.items() if name in accepted}
     task.__init__(**arguments)  # type: ignore[misc]
@@ -84,14 +107,16 @@ def make_task(task_class: type[Task], recipe: Recipe, device: str = "cpu") -> Ta
 
 def _load(source: str) -> _Loaded:
     if source not in _loaded:
-        origin, digest = _origin(source), None
+        origin, digest, sources = _origin(source), None, {}
         if origin:
             if not origin.path.is_file():
                 raise EmberError(f"the task file {origin.path} does not exist")
             sources = read_sources(origin)
             digest = digest_sources(sources)
             PINNED.add(_own_modules(sources))
-        _loaded[source] = _Loaded(_checked(_import(source), source), origin, digest)
+        task = _checked(_import(source), source)
+        needs = hooks.needs(task, (found.content for found in sources.values()))
+        _loaded[source] = _Loaded(task, origin, digest, needs)
     return _loaded[source]
 
 
@@ -163,7 +188,8 @@ def _is_task(value: object) -> bool:
 def _checked(found: object, source: str) -> type[Task]:
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise EmberError(f"{source} is not a subclass of emberfl_agent.Task")
-    if missing := sorted(found.__abstractmethods__):
+    lacks_loss = found.loss is Task.loss and not hooks.uses(found, "train_step")
+    if missing := sorted({*found.__abstractmethods__, *["loss"] * lacks_loss}):
         raise EmberError(f"{source} must define {' and '.join(missing)}")
     name = getattr(found, "name", None)
     if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):

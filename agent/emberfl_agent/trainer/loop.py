@@ -1,7 +1,5 @@
 """One device's steps in one round. It knows nothing of sockets, files or threads."""
 
-import hashlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from emberfl_agent.task import Dataset, Task
-from emberfl_agent.trainer import lazy, lost_changes, state_tree, weights
+from emberfl_agent.task import Context, Dataset, Task
+from emberfl_agent.trainer import lazy, lost_changes, state_tree, unsupported, weights
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.loading import load_task, make_task
-from emberfl_agent.trainer.optimizing import optimizer_for
 from emberfl_agent.trainer.placement import CPU, moved
 from emberfl_agent.trainer.samples import Batches, Pins, first_samples
 from emberfl_agent.trainer.seeding import Key, seed_everything
+from emberfl_agent.trainer.steps import Step, step_for
 from emberfl_shared.errors import EmberError
 from emberfl_shared.tensors import Array, Tensors
 from emberfl_shared.wire.layout import Layout, averaged, checkpointed, having, sent
@@ -52,7 +50,10 @@ class Learner:
         self.task, self.device = task, device
         self.model = task.model()
         if not isinstance(self.model, nn.Module):
-            raise EmberError(f"model() must return a torch.nn.Module, not {type(self.model)}")
+            raise EmberError(
+                f"model() must return a torch.nn.Module, not {type(self.model)}. Several go in one "
+                "torch.nn.ModuleDict"
+            )
         if give_shapes is not None and lazy.may_be_lazy(self.model):
             give_shapes(self.model)
         lazy.require_shapes(self.model, "there is no data to run it on")
@@ -69,13 +70,14 @@ class Learner:
         recipe: Recipe,
         device: torch.device = CPU,
         data: Callable[[Task], Dataset] | None = None,
+        context: Context = Task.context,
     ) -> "Learner":
         """`data` is called only if the model is lazy, with a task that is then thrown away."""
 
         def new_task(on: torch.device) -> Task:
             task_class = load_task(source)
             seed_everything(recipe.seed, "task")
-            return make_task(task_class, recipe, str(on))
+            return make_task(task_class, recipe, str(on), context)
 
         def give_shapes(model: nn.Module) -> None:
             assert data is not None
@@ -92,7 +94,11 @@ class Learner:
         return cls(new_task(device), recipe.seed, device, give_shapes if data else None)
 
     def batch_of(self, samples: list[Any]) -> Any:
-        batch = self.task.collate(samples)
+        try:
+            batch = self.task.collate(samples)
+        except (RuntimeError, TypeError) as error:
+            unsupported.explain_collate(error)
+            raise
         return batch if self.device == CPU else moved(batch, self.device)
 
     def load(self, tensors: Tensors) -> None:
@@ -133,7 +139,8 @@ class Learner:
 class StepLoop:
     """Trains `learner` from `base`, the round's model, whose frozen tensors may be among them.
 
-    Draws come from `secret`, or without one from the job's seed.
+    Draws come from `secret`, or without one from the job's seed. A subclass may bring its own
+    batches, with `_new_batches`, and its own step, with `_new_step`.
     """
 
     def __init__(
@@ -156,23 +163,29 @@ class StepLoop:
         self.base = {name: base[name] for name in averaged(learner.layout)}
         if learner.given is not base:
             learner.begin(base)
-        self.batches = Batches(learner.task, dataset, recipe, self._key, pins, min_samples)
+        self.batches = self._new_batches(dataset, pins, min_samples)
+        self.steps = self.batches.steps
         learner.require_unchanged(base, "dataset() or sample_ids()")
         if pins is None:
-            self.batches.require_enough(self.batches.planned(recipe.steps))
+            self.batches.require_enough(self.batches.planned(self.steps))
         if secret is not None:  # The same noise on other samples would cancel in a difference.
-            self._key = (secret, hashlib.sha256(repr(self.batches.pins).encode()).hexdigest())
+            self._key = (secret, self.batches.pins.digest())
         seed_everything(*self._key, "optimizer")
-        self._optimizer = optimizer_for(learner.task, learner.model, recipe)
+        self._step = self._new_step()
+        self._optimizer = self._step.optimizer
         self.outside = self._optimizer.outside()
-        self._parameters = [*learner.model.parameters(), *self.outside]
-        # torch's own would walk through every module at every step, to do what `step` does.
-        self._model_clears = type(learner.model).zero_grad is not nn.Module.zero_grad
         weights.enter_training_mode(learner.model)
+
+    def _new_batches(self, dataset: Dataset, pins: Pins | None, min_samples: int) -> Batches:
+        return Batches(self.learner.task, dataset, self.recipe, self._key, pins, min_samples)
+
+    def _new_step(self) -> Step:
+        learner = self.learner
+        return step_for(learner.task, learner.model, learner.batch_of, self.recipe, self.steps)
 
     @property
     def finished(self) -> bool:
-        return self.steps_done >= self.recipe.steps
+        return self.steps_done >= self.steps
 
     @property
     def mean_loss(self) -> float | None:
@@ -182,21 +195,7 @@ class StepLoop:
         """Returns the samples that it used."""
         seed_everything(*self._key, self.steps_done)
         samples = self.batches.at(self.steps_done)
-        batch = self.learner.batch_of(samples)
-        self._optimizer.zero_grad()
-        if self._model_clears:
-            self.learner.model.zero_grad()
-        for parameter in self._parameters:  # Zeros would not be as a resumed loop finds them.
-            parameter.grad = None
-        loss = self.learner.task.loss(self.learner.model, batch)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise EmberError("loss() must return a tensor holding one number, the batch's mean")
-        value = loss.item()
-        if not math.isfinite(value):
-            raise WorkError("diverged", f"the loss is {value} at step {self.steps_done + 1}")
-        loss.backward()  # type: ignore[no-untyped-call]
-        self._optimizer.step()
-        self._loss_sum += value
+        self._loss_sum += self._step.take(samples, self.steps_done + 1)
         self.steps_done += 1
         if self.finished:
             self.learner.frozen_check()()

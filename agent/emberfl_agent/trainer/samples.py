@@ -1,5 +1,6 @@
 """Which samples an assignment trains on, and in which order."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,9 +9,11 @@ from itertools import chain, islice
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from emberfl_agent.task import Dataset, Task
+from emberfl_agent.trainer import hooks
 from emberfl_agent.trainer.failures import NoSamplesError, WorkError, reading_data
 from emberfl_agent.trainer.seeding import Key, generator
 from emberfl_shared.wire.protocol import Recipe
@@ -25,6 +28,14 @@ class Pins:
 
     count: int
     ids: list[str] | None  # only of those that the round uses; None if pinned by position
+    # The draw by `sample_weights`, which may give other weights once the data has grown.
+    repeats: list[int] | None = None  # of each of `ids`, or else of `positions`
+    positions: list[int] | None = None
+
+    def digest(self) -> str:
+        """Draws follow from it, so it stays as it is when a field is added and not used."""
+        used = (f"{key}={value!r}" for key, value in vars(self).items() if value or key == "ids")
+        return hashlib.sha256(f"Pins({', '.join(used)})".encode()).hexdigest()
 
 
 @runtime_checkable
@@ -46,6 +57,10 @@ class _ListedIds:
         if len(self._positions) != len(listed):
             repeated = Counter(listed).most_common(1)[0][0]
             raise WorkError("task_error", f"sample_ids gave {repeated!r} for more than one sample")
+
+    @property
+    def by_rank(self) -> list[int]:
+        return self.positions(self._sorted)
 
     @cached_property
     def _sorted(self) -> list[str]:
@@ -88,7 +103,11 @@ def first_samples(dataset: Dataset, count: int) -> list[Any]:
 
 
 class Batches:
-    """The batch for any step. Each is full, and each epoch is shuffled anew."""
+    """The samples of any step. Each is full, and each epoch is shuffled anew.
+
+    An epoch drops the samples that fill no step, unless the job counts in epochs: then its last
+    step is filled up with its first samples.
+    """
 
     def __init__(
         self,
@@ -101,27 +120,33 @@ class Batches:
     ) -> None:
         self.used: set[SampleId] = set()  # noted only until there are `min_samples`
         self._min_samples = min_samples
-        self.dataset, self._key, self._batch_size = dataset, key, recipe.batch_size
+        self.dataset, self._key = dataset, key
+        self._batch_size = recipe.batch_size * recipe.accumulate
+        self._whole_epochs = recipe.epochs is not None
         self._order: dict[int, Positions] = {}  # of the current epoch
-        needed = recipe.steps * recipe.batch_size
         ids = _ids_of(task, dataset)
         count = len(dataset) if pins is None else pins.count
-        drawn = draw(count, needed, (*key, "draw"))
+        self.steps = recipe.steps_for(count)
+        needed = self.steps * self._batch_size
+        if pins is None and count:
+            pins = _weighted_pins(task, dataset, ids, needed, (*key, "weighted"))
+        if pins is not None and pins.repeats is not None:
+            drawn = np.array(pins.positions or range(len(pins.repeats)), dtype=np.int64)
+        else:
+            drawn = draw(count, needed, (*key, "draw"))
         if pins is None:
             pins = Pins(count, None if ids is None else [ids[rank] for rank in drawn.tolist()])
-        if pins.ids is None:
-            self._pool = drawn[drawn < len(dataset)]
-        else:
-            self._pool = np.array([] if ids is None else ids.positions(pins.ids), dtype=np.int64)
+        self._pool = _pool_of(pins, drawn, ids, len(dataset))
         self._ids = None if pins.ids is None else ids
         self.pins = pins
         self._drawn = len(drawn)
+        self._present = len(self._pool if pins.repeats is None else np.unique(self._pool))
         self._deleted: set[int] = set()
         self._require_samples(len(self._pool))
 
     @property
     def skipped(self) -> int:
-        return self._drawn - len(self._pool) + len(self._deleted)
+        return self._drawn - self._present + len(self._deleted)
 
     @property
     def skipped_share(self) -> float:
@@ -147,7 +172,7 @@ class Batches:
         """What `used` will be after so many steps, unless a file is deleted."""
         positions: set[int] = set()
         for step in range(steps):
-            if len(positions) >= min(self._min_samples, len(self._pool)):
+            if len(positions) >= min(self._min_samples, self._present):
                 break
             positions.update(islice(self._positions(step), self._size))
         return set(map(self._id_at, positions))
@@ -171,7 +196,8 @@ class Batches:
         return min(self._batch_size, len(self._pool))
 
     def _positions(self, step: int) -> Iterator[int]:
-        epoch, batch = divmod(step, len(self._pool) // self._size)
+        full, rest = divmod(len(self._pool), self._size)
+        epoch, batch = divmod(step, full + (rest > 0 and self._whole_epochs))
         if epoch not in self._order:
             self._order = {epoch: generator(*self._key, "epoch", epoch).permutation(self._pool)}
         order, start = self._order[epoch], batch * self._size
@@ -181,6 +207,55 @@ class Batches:
         if not count:
             gone = f"the files of all {self._drawn} samples that this round uses are gone"
             raise NoSamplesError(gone if self._drawn else "the data set is empty")
+
+
+def _pool_of(pins: Pins, drawn: Positions, ids: IndexedIds | None, count: int) -> Positions:
+    """The positions that the pinned samples have now, each as often as it was drawn."""
+    if pins.ids is None:
+        pool = drawn if pins.repeats is None else np.repeat(drawn, pins.repeats)
+        return pool[pool < count]
+    names = pins.ids
+    if pins.repeats is not None:
+        names = [name for name, n in zip(names, pins.repeats, strict=True) for _ in range(n)]
+    return np.array([] if ids is None else ids.positions(names), dtype=np.int64)
+
+
+def _weighted_pins(
+    task: Task, dataset: Dataset, ids: IndexedIds | None, needed: int, key: Key
+) -> Pins | None:
+    """Drawn with replacement, as by torch's WeightedRandomSampler."""
+    with reading_data():
+        given = task.sample_weights(dataset) if hooks.uses(type(task), "sample_weights") else None
+    if given is None:
+        return None
+    weights = _checked_weights(given, len(dataset))
+    if isinstance(ids, _ListedIds):
+        weights = weights[ids.by_rank]
+    ranks = np.flatnonzero(weights)  # NumPy gives what rounding leaves over to the last.
+    repeats = generator(*key).multinomial(needed, weights[ranks] / weights[ranks].sum())
+    drawn, times = ranks[repeats > 0].tolist(), repeats[repeats > 0].tolist()
+    if ids is None:
+        return Pins(len(dataset), None, times, drawn)
+    return Pins(len(dataset), [ids[rank] for rank in drawn], times)
+
+
+def _checked_weights(given: Any, count: int) -> NDArray[np.float64]:
+    if isinstance(given, torch.Tensor):
+        given = given.detach().cpu().double().numpy()
+    try:
+        weights = np.asarray(list(given) if isinstance(given, Iterator) else given, np.float64)
+    except (TypeError, ValueError):
+        fault = f"a {type(given).__name__}, not a number for each sample"
+    else:
+        if weights.shape != (count,):
+            fault = f"weights of shape {weights.shape} for {count} samples; give one for each"
+        elif not (np.isfinite(weights) & (weights >= 0)).all():
+            fault = "a weight that is negative, infinite or NaN"
+        elif not weights.any():
+            fault = "no weight above 0"
+        else:
+            return np.asarray(weights / weights.max())  # Their sum could overflow.
+    raise WorkError("task_error", f"sample_weights gave {fault}")
 
 
 def share_present(task: Task, dataset: Dataset, pins: Pins) -> float:

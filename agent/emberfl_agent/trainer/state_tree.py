@@ -56,7 +56,8 @@ def _flatten(value: object, keep: Callable[[Array], str]) -> Any:
         return [tag, *(_flatten(pair, keep) for pair in value.items())]
     raise EmberError(
         f"a checkpoint cannot hold a {type(value).__name__}: a state_dict may contain only "
-        "tensors, arrays, numbers, strings, None, and lists, tuples, sets and dicts of those"
+        "tensors, arrays, numbers, strings, None, and lists, tuples, sets and dicts of those. "
+        "Of a scaler, an optimizer or a module, return its own state_dict()"
     )
 
 

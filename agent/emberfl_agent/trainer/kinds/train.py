@@ -11,6 +11,7 @@ from emberfl_agent.trainer import resuming
 from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.checkpoints import Checkpoint, CheckpointFormat, UnusableCheckpointError
 from emberfl_agent.trainer.failures import NoSamplesError, WorkError, detail_of, kind_of
+from emberfl_agent.trainer.loading import needs_of
 from emberfl_agent.trainer.loop import StepLoop
 from emberfl_agent.trainer.samples import Pins, share_present
 from emberfl_agent.trainer.saving import Saver, Scored
@@ -18,7 +19,7 @@ from emberfl_agent.trainer.skipped_data import trouble_with
 from emberfl_agent.trainer.step_reports import StepReporter
 from emberfl_agent.trainer_messages import Started, Stepped
 from emberfl_shared import codec
-from emberfl_shared.errors import BadBlobError
+from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.system.durable import read_chunks
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
@@ -30,6 +31,10 @@ log = logging.getLogger(__name__)
 
 
 def run(attempt: Attempt) -> Result:
+    if attempt.assignment.rounds is None and "task.context" in needs_of(attempt.work.source.task):
+        raise EmberError(
+            "the task reads self.context, so upgrade the aggregator, which is too old to fill it"
+        )
     training = _Training(attempt)
     try:
         return training.run()
@@ -63,7 +68,10 @@ class _Training:
                     self.attempt.score(self.learner),
                     self.attempt.check_labels(self.learner, loop.batches.dataset),
                 )
-            self.send(Started(step=loop.steps_done, restored=restored and restored.path))
+            steps = loop.steps if loop.recipe.epochs else None
+            self.send(
+                Started(step=loop.steps_done, steps=steps, restored=restored and restored.path)
+            )
             if restored is None:  # This pins the samples, whatever the plan.
                 saver.save(loop, self.scores, None)
             self._run_steps(loop, saver)
@@ -73,6 +81,7 @@ class _Training:
         return Result(
             sha256=update,
             samples=loop.batches.pins.count,
+            steps=steps,
             skipped_samples=loop.batches.skipped,
             loss=loop.mean_loss,
             evaluation=self.scores[0],

@@ -1,0 +1,53 @@
+"""Which of the later hooks a task has. Older tasks may use their names for something else."""
+
+import inspect
+import re
+from collections.abc import Iterable
+
+from emberfl_agent.task import Task
+
+METHODS = ("describe_data", "sample_weights", "train_step")
+_READS_CONTEXT = re.compile(rb"self\.context\b")
+_SETS_CONTEXT = re.compile(rb"self\.context\s*(:[^=\n]+)?=(?!=)")
+
+
+def uses(task_class: type[Task], hook: str) -> bool:
+    """Whether it has its own method of that name, and that takes the hook's arguments."""
+    own, default = getattr(task_class, hook), getattr(Task, hook)
+    count = len(inspect.signature(default).parameters)
+    is_bound = isinstance(inspect.getattr_static(task_class, hook), staticmethod | classmethod)
+    return own is not default and takes(own, count - is_bound)
+
+
+def takes(function: object, arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * arguments)  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
+
+
+def misdeclared(task_class: type[Task]) -> list[str]:
+    """The methods that have a hook's name and other arguments, and so are never called."""
+    own = (hook for hook in METHODS if getattr(task_class, hook) is not getattr(Task, hook))
+    return [hook for hook in own if not uses(task_class, hook)]
+
+
+def gets_context(task_class: type[Task]) -> bool:
+    return task_class.context is Task.context
+
+
+def needs(task_class: type[Task], sources: Iterable[bytes]) -> list[str]:
+    """The capabilities without which an agent would run it wrongly, or fail.
+
+    If the text hides a use of the context, an older agent still fails, for lack of that attribute.
+    """
+    text = b"\n".join(sources)
+    reads_context = _READS_CONTEXT.search(text) and not _SETS_CONTEXT.search(text)
+    used = {
+        "context": gets_context(task_class) and reads_context,
+        "local_tensors": task_class.local_tensors,
+        "sample_weights": uses(task_class, "sample_weights"),
+        "train_step": uses(task_class, "train_step"),
+    }
+    return [f"task.{hook}" for hook, is_used in used.items() if is_used]
