@@ -13,10 +13,12 @@ _SETS_CONTEXT = re.compile(rb"self\.context\s*(:[^=\n]+)?=(?!=)")
 
 def uses(task_class: type[Task], hook: str) -> bool:
     """Whether it has its own method of that name, and that takes the hook's arguments."""
-    own, default = getattr(task_class, hook), getattr(Task, hook)
+    default = getattr(Task, hook)
+    if (own := getattr(task_class, hook, default)) is default:
+        return False
     count = len(inspect.signature(default).parameters)
     is_bound = isinstance(inspect.getattr_static(task_class, hook), staticmethod | classmethod)
-    return own is not default and takes(own, count - is_bound)
+    return takes(own, count - is_bound)
 
 
 def takes(function: object, arguments: int) -> bool:
