@@ -15,6 +15,7 @@ from emberfl_agent.task_sources import Origin
 from emberfl_shared.fields import Label, Message
 from emberfl_shared.wire.conditions import Processor
 from emberfl_shared.wire.data_trouble import DataTrouble
+from emberfl_shared.wire.job_updates import JobStart
 from emberfl_shared.wire.protocol import Assignment, ErrorKind, Plan, Result
 
 Accelerator = Literal["auto", "cpu", "cuda"]
@@ -48,6 +49,7 @@ class Work(Message):
     source: TaskSource
     spool: Path
     job_state: Path  # the folder of a `JobState`
+    start: JobStart = JobStart()
     sealing_secret: str = Field(repr=False)  # hex
     packed: list[Packed]
     threads: int | None

@@ -226,6 +226,11 @@ class JobSpec(Settings):
     def _fits_its_privacy(self) -> "JobSpec":
         if self.quarantine and not protects_nothing(self.privacy):
             raise ValueError("quarantine needs each device's label checks, which [privacy] hides")
+        if self.privacy.epsilon and (self.statistics or self.only == "describe"):
+            raise ValueError(
+                "pooled statistics are not noised, so epsilon cannot cover them; put the figures "
+                "that the task needs under [params]"
+            )
         if not self.masked:
             return self
         if "guard" not in self.model_fields_set:

@@ -12,7 +12,7 @@ from emberfl_cli.render import jobs as job_lines
 from emberfl_shared.fields import Compression
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views import DeviceView, JobView
-from emberfl_shared.wire.capabilities import FIRST_RELEASE, Capabilities
+from emberfl_shared.wire.capabilities import EXTRA_DP, FIRST_RELEASE, LASTING_STORAGE, Capabilities
 from emberfl_shared.wire.protocol import AssignmentKind, Recipe
 from tests.support.scripted import ScriptedDevice, ok, weights
 
@@ -36,7 +36,7 @@ LATER_RECIPE = {"privacy": {"privacy": {"epsilon": 3}}} | {
 
 def beyond_the_first_release(**settings):
     needs = needs_of(JobSpec(**{"name": "job", "task": "task"} | settings))
-    assert needs <= set(CAN)
+    assert needs <= {*CAN, EXTRA_DP, LASTING_STORAGE}
     return needs - set(FIRST_RELEASE.can)
 
 

@@ -65,6 +65,7 @@ class Home:
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.spool.path / "cache").absolute()
         self.models = self._movable("models")
         self.job_states = self._movable("job-state")
+        self.ledger = self.path / "privacy-ledger.json"
         self.key_holder = self.path / "key-holder.sqlite"
 
     def identity(self) -> Identity:

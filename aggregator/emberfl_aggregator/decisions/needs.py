@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from emberfl_aggregator.decisions.program import kinds_in
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.wire.capabilities import (
+    EXTRA_DP,
     FIRST_RECIPE_KEYS,
     LASTING_STORAGE,
     LATER_PARAMS,
@@ -20,6 +21,7 @@ def needs_of(spec: JobSpec, of_its_task: Iterable[str] = ()) -> frozenset[str]:
         | {f"kind.{kind}" for kind in kinds_in(spec)}
         | {f"recipe.{key}" for key in recipe_keys}
         | ({f"params.{spec.task}.{key}" for key in spec.params} & LATER_PARAMS)
+        | ({EXTRA_DP, LASTING_STORAGE} if spec.privacy.epsilon else set())
     )
 
 
@@ -27,13 +29,14 @@ def shortfall(task: str, needs: Iterable[str], agent: Capabilities | None) -> st
     """An agent that has yet to say is asked, and loses the work if it then falls short."""
     if agent is None:
         return None
-    lacking, extras = sorted(set(needs).difference(agent.can)), agent.missing_extras.get(task)
+    lacking = set(needs).difference(agent.can)
+    extras = [*agent.missing_extras.get(task, ()), *["dp"] * (EXTRA_DP in lacking)]
     wants = [extras_named(extras)] if extras else []
-    if newer := [name for name in lacking if name != LASTING_STORAGE]:
+    if newer := sorted(lacking - {EXTRA_DP, LASTING_STORAGE}):
         wants.append(f"an upgrade, as emberfl {agent.version} lacks {', '.join(newer)}")
-    elif lacking:
+    elif LASTING_STORAGE in lacking:
         wants.append(
-            "lasting storage for the task's local_tensors, as its job-state folder is read-only "
+            "lasting storage, for local tensors or a privacy ledger, and its home is read-only "
             "or in memory"
         )
     return f"it needs {', and '.join(wants)}" if wants else None

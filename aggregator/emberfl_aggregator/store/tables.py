@@ -162,6 +162,7 @@ class JobRow(SQLModel, table=True):
     initial_base: str | None = None  # those of the job that it starts from, until round 0 closes
     statistics: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # that its task reads
     data_summary: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # whose they are
+    epsilon_spent: float = 0  # the most that any device has
 
 
 class ScoresRow(SQLModel, table=True):
@@ -224,6 +225,7 @@ class ParticipantRow(SQLModel, table=True):
     steps: int | None = Field(
         default=None, sa_type=BigInteger
     )  # in a round, if the job is in epochs
+    budget_spent: bool = False
 
 
 class RoundRow(SQLModel, table=True):
@@ -317,6 +319,7 @@ class AssignmentRow(SQLModel, table=True):
     lacks_base: bool = (
         False  # Its device was asked for the frozen tensors, and could not send them.
     )
+    turns: int | None = None  # that its noise is planned for, under epsilon
 
 
 class EventRow(SQLModel, table=True):

@@ -19,7 +19,8 @@ FIRST_RECIPE_KEYS = frozenset(
 # The [params] that the built-in tasks have gained since 0.1.0.
 LATER_PARAMS = frozenset({"params.images.levels", "params.table.decimal"})
 # What a task may use of the Task API since then. An agent that lacks one would ignore it.
-TASK_HOOKS = ("context", "describe_data", "local_tensors", "sample_weights", "train_step")
+TASK_HOOKS = ("context", "local_tensors", "sample_weights", "train_step")
+EXTRA_DP = "extra.dp"  # An agent says this only while that extra is installed.
 LASTING_STORAGE = "storage.lasting"  # Only a device whose job state outlives a cut says this.
 
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,64}$")]

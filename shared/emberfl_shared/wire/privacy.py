@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
+from emberfl_shared.fields import Amount, Message
 from emberfl_shared.settings_file import Settings
 
 LEAST_COUNT = 3  # With two, either device could take its own update out of the sum.
@@ -34,3 +35,8 @@ NO_PRIVACY = Privacy()
 
 def protects_nothing(privacy: Privacy) -> bool:
     return privacy == NO_PRIVACY
+
+
+class Spent(Message):
+    epsilon: Amount  # by one device, on this job so far
+    exhausted: bool = False  # It can train no more for it.

@@ -25,7 +25,7 @@ from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.evaluation import Evaluation as Evaluation
 from emberfl_shared.wire.layout import MAX_TENSORS, TensorSpec
 from emberfl_shared.wire.masking import Envelope, PublicKey, Terms
-from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, protects_nothing
+from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, Spent, protects_nothing
 from emberfl_shared.wire.statistics import DataReport, Statistics
 
 PROBLEM_CONTENT_TYPE = "application/problem+json"
@@ -40,22 +40,33 @@ TaskNames = Annotated[list[Name], Field(max_length=100)]
 ErrorKind = Literal[
     "bad_data",
     "bad_description",
+    "bad_local_tensors",
     "bad_params",
+    "budget_spent",
     "crashed",
     "damaged_spool",
+    "demands_epsilon",
+    "demands_key_holders",
+    "demands_least_count",
+    "demands_masks",
     "disk_full",
     "diverged",
     "gpu_unusable",
     "hung",
     "illegal_instruction",
+    "life_budget_spent",
     "lost_change",
     "missing_data",
     "missing_package",
     "model_mismatch",
     "needs_upgrade",
+    "no_ledger",
     "no_samples",
     "nondeterministic",
     "out_of_memory",
+    "private_batch_norm",
+    "private_loss",
+    "private_task",
     "report_withheld",
     "reproducible_refused",
     "spool_unusable",
@@ -71,14 +82,29 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
         "its task's describe_data must give one number, vector or label for each sample; "
         "emberfl-agent check-task says what is wrong"
     ),
+    bad_local_tensors=(
+        "the task's local_tensors has a pattern that matches no tensor, or matches all that is "
+        "trained; emberfl-agent check-task names it"
+    ),
     bad_params="the job's [params] are missing, unknown or wrong; the device's log says which",
+    budget_spent="it has spent the job's privacy budget",
     crashed="its trainer crashed",
     damaged_spool="its spool keeps damaging files",
+    demands_epsilon=(
+        "its owner has set a privacy budget for its whole life, so a job needs an epsilon within "
+        "that, under [privacy]"
+    ),
+    demands_key_holders="its owner has pinned a key holder that the job does not use",
+    demands_least_count="its owner demands a higher least_count",
+    demands_masks="its owner demands secure_aggregation = true, under [privacy]",
     disk_full="its disk is full",
     diverged="training gave NaN or infinite values; try a lower learning_rate",
     gpu_unusable="it is set to train on its GPU, where a test step fails",
     hung="its trainer hung, and had to be ended",
     illegal_instruction="illegal instruction: its torch was built for a newer processor",
+    life_budget_spent=(
+        "too little is left of the privacy budget that its owner has set for its whole life"
+    ),
     lost_change=(
         "the task changes a frozen tensor, or changes the model outside its steps, and that "
         "would be lost; emberfl-agent check-task names the tensor"
@@ -87,12 +113,28 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
     missing_package="a package that the task needs is not installed",
     model_mismatch="its task builds a different model from the job's",
     needs_upgrade="the job asks for something that its agent does not know; upgrade the agent",
+    no_ledger=(
+        "it cannot keep its privacy ledger: its home is read-only or in memory, or the ledger is "
+        "damaged"
+    ),
     no_samples="it has no samples",
     nondeterministic=(
         "it is set to train on its GPU, where an operation of the task does not repeat; "
         "submit a job that is not reproducible"
     ),
     out_of_memory="its trainer ran out of memory",
+    private_batch_norm=(
+        "the model has BatchNorm, which mixes samples, so epsilon cannot protect them; use "
+        "GroupNorm, or freeze it"
+    ),
+    private_loss=(
+        "the task's loss is no mean of each sample's own loss, so epsilon cannot protect them; "
+        "emberfl-agent check-task --job says more"
+    ),
+    private_task=(
+        "epsilon cannot cover train_step, sample_weights, or state and buffers that are fitted to "
+        "data; emberfl-agent check-task --job says which the task has"
+    ),
     report_withheld=(
         "its report is withheld, as it would rest on too few samples to hide any; add data, "
         "or ask its owner to lower min_samples"
@@ -200,7 +242,7 @@ class TaskCode(Message):
 
     version: Label | None = None
     digest: Label | None = None  # of its source; the tasks that come with emberfl have none
-    needs: Annotated[list[Name], Field(max_length=20)] = Field([], exclude_if=lambda n: not n)
+    needs: Annotated[tuple[Name, ...], Field(max_length=20)] = Field((), exclude_if=lambda n: not n)
 
 
 class RemoteCheckpoint(Message):
@@ -233,6 +275,7 @@ class Assignment(Message):
     frozen_stays: bool = False  # `initialize` may send the frozen tensors' hash in their place.
     terms: Terms | None = None  # of its masks, under secure aggregation
     statistics: Statistics = Field(default_factory=dict, exclude_if=lambda pooled: not pooled)
+    turns: int | None = None  # under epsilon: the rounds that each device is planned to train in
 
 
 class Progress(Message):
@@ -354,6 +397,7 @@ class Result(Message):
     step_seconds: Amount | None = None
     concerns: Concerns = Concerns()
     report: DataReport | None = None  # of `describe`
+    spent: Spent | None = None  # under epsilon
     envelope: Envelope | None = None  # under secure aggregation
     # Sent by `initialize` alone.
     frozen: Sha256 | None = None  # in place of the frozen tensors

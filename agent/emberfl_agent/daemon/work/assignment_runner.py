@@ -28,6 +28,7 @@ from emberfl_agent.trainer_messages import (
 from emberfl_shared.system.logs import event
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.conditions import Concerns
+from emberfl_shared.wire.job_updates import JobStart
 from emberfl_shared.wire.protocol import (
     Assignment,
     ErrorKind,
@@ -55,7 +56,7 @@ class AssignmentRunner:
         self._asking_trainer = False
         self._device = device
         self._folder = device.spool.work(assignment.id)
-        self._job_state: Path | None = None
+        self._start: JobStart | None = None
         self._sender = CheckpointSender(device, lambda: self.progress, self._checkpoint_sent)
         self._asker = PlanAsker(device, lambda: self.progress, self._replanned)
         self._offered_step = assignment.checkpoint.step if assignment.checkpoint else 0
@@ -155,8 +156,8 @@ class AssignmentRunner:
             return Failed(error="missing_package", detail="this device no longer offers the task")
         began = time.monotonic()
         await device.supervisor.warm_up()  # torch loads while the model downloads.
-        if self._job_state is None:  # Later tries must not need the aggregator.
-            self._job_state = await device.job_states.settle(self.assignment.job)
+        if self._start is None:  # Later tries must not need the aggregator.
+            self._start = await device.job_states.begin(self.assignment)
         packed = await fetching.fetch_models(device, self.assignment)
         patient = self._failures < failure_policy.READ_TRIES
         spool_lost = await fetching.fetch_checkpoint(device, self.assignment, patient=patient)
@@ -166,7 +167,8 @@ class AssignmentRunner:
             device=device.name,
             source=TaskSource(task=task.source, data=task.data),
             spool=device.spool.path,
-            job_state=self._job_state,
+            job_state=device.job_states.folder_of(self.assignment.job),
+            start=self._start,
             sealing_secret=device.identity.sealing_secret,
             packed=packed,
             accelerator=device.settings.accelerator,

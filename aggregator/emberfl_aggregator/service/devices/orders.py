@@ -97,6 +97,7 @@ def describe(
         local_start=job.local_start,
         bases=[model for model in kept if model != row.base_model][:MAX_BASES],
         statistics=job.statistics or {},
+        turns=assignment.turns,
         provided=job.provided,
         frozen_stays=row.kind == "initialize",
         **asdict(KINDS[row.kind].request(spec)),

@@ -27,6 +27,9 @@ def upgrade() -> None:
         ("assignments", "lacks_base", sa.Boolean(), sa.false()),
         ("jobs", "statistics", sa.JSON(), None),
         ("jobs", "data_summary", sa.JSON(), None),
+        ("jobs", "epsilon_spent", sa.Float(), "0"),
+        ("participants", "budget_spent", sa.Boolean(), sa.false()),
+        ("assignments", "turns", sa.Integer(), None),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
