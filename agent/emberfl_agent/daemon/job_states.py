@@ -7,7 +7,8 @@ from pathlib import Path
 
 from emberfl_agent.daemon.net.link import Link, RefusedError
 from emberfl_agent.storage.job_state import JobState
-from emberfl_shared.wire.job_updates import JobUpdates
+from emberfl_shared.wire.job_updates import JobStart, JobUpdates
+from emberfl_shared.wire.protocol import Assignment
 
 log = logging.getLogger(__name__)
 
@@ -17,32 +18,47 @@ SWEEP_SECONDS = 24 * 3600.0
 class JobStates:
     def __init__(self, folder: Path, link: Link) -> None:
         self._folder, self._link = folder, link
-        self._settling = asyncio.Lock()
+        self._settling, self._due = asyncio.Lock(), asyncio.Event()
         for state in self._held():
             with suppress(OSError):
                 state.drop_unfinished()
 
-    async def settle(self, job: str) -> Path:
-        """Call this before an assignment's first try. Returns the folder of the job's state."""
+    def folder_of(self, job: str) -> Path:
+        return self._folder / job
+
+    async def begin(self, assignment: Assignment) -> JobStart:
+        """Call this before an assignment's first try."""
         # The lock makes sure that no answer from before the assignment is acted on after this.
         async with self._settling:
-            state = JobState(self._folder / job)
-            if state.path.exists():
-                state.settle(await self._link.persist(lambda: self._ask(job)))
-            return state.path
+            if not (assignment.local_start or self.folder_of(assignment.job).exists()):
+                return JobStart()
+            return await self._settle(assignment.job, f"?round={max(assignment.round - 1, 0)}")
+
+    async def settle(self, job: str) -> Path:
+        return self.folder_of(job)
+
+    def sweep_soon(self) -> None:
+        self._due.set()
 
     async def run(self) -> None:
         """Until it is cancelled. It sees to the jobs that give this device no more work."""
         while True:
+            self._due.clear()
             for state in self._held():
                 try:
-                    await self.settle(state.path.name)
+                    async with self._settling:
+                        await self._settle(state.path.name)
                 except (RefusedError, OSError) as error:
                     log.warning("cannot tidy %s: %s", state.path, error)
-            await asyncio.sleep(SWEEP_SECONDS)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._due.wait(), SWEEP_SECONDS)
 
     def _held(self) -> list[JobState]:
         return [JobState(path) for path in self._folder.glob("*")]
 
-    async def _ask(self, job: str) -> JobUpdates:
-        return await self._link.ask("GET", f"/device/jobs/{job}/updates", None, JobUpdates)
+    async def _settle(self, job: str, query: str = "") -> JobStart:
+        link, path = self._link, f"/device/jobs/{job}/updates{query}"
+        updates = await link.persist(lambda: link.ask("GET", path, None, JobUpdates))
+        if (folder := self.folder_of(job)).exists():
+            JobState(folder).settle(updates)
+        return updates.start

@@ -1,5 +1,6 @@
 """The file systems that a folder lies on."""
 
+import os
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -24,6 +25,12 @@ def is_in_memory(folder: Path) -> bool:
             return mount.fstype in ("tmpfs", "ramfs") or mount.device.startswith("/dev/zram")
         folder = Path(upper[1])  # An overlay writes there.
     return folder == HIDDEN_UPPER
+
+
+def is_lasting(folder: Path) -> bool:
+    """Whether files can be written there, and outlast a power cut. It need not exist yet."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return os.access(nearest, os.W_OK) and not is_in_memory(folder)
 
 
 def mount_points(folder: Path) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from emberfl_agent.trainer.failures import WorkError
+from emberfl_agent.trainer.local_patterns import with_local
 from emberfl_shared.errors import EmberError
 from emberfl_shared.tensors import Array, Tensors, dtype_named
 from emberfl_shared.wire.layout import Layout, Role, TensorSpec
@@ -29,7 +30,7 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def layout_of(model: nn.Module) -> dict[str, TensorSpec]:
+def layout_of(model: nn.Module, local_tensors: Iterable[str] = ()) -> dict[str, TensorSpec]:
     frozen = {id(buffer) for module in frozen_modules(model) for buffer in module.buffers(False)}
     first_names: dict[object, str] = {}
     layout: dict[str, TensorSpec] = {}
@@ -44,7 +45,7 @@ def layout_of(model: nn.Module) -> dict[str, TensorSpec]:
             role=_role(tensor, frozen) if first == name else layout[first].role,
             tied_to=None if first == name else first,
         )
-    return layout
+    return with_local(layout, local_tensors)
 
 
 def frozen_modules(module: nn.Module, inside_frozen: bool = False) -> Iterator[nn.Module]:

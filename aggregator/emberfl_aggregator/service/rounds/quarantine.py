@@ -76,6 +76,8 @@ def doubts(session: Session, job: JobRow) -> dict[str, str]:
 def why_unchecked(session: Session, job: JobRow) -> str | None:
     if not queries.spec_of(job).quarantines:
         return "quarantine is off"
+    if job.local_start:
+        return "the task has local_tensors, which learn a device's labels whether right or wrong"
     checked = paging.count(
         session, select(LabelCheckRow.device).where(LabelCheckRow.job == job.name)
     )

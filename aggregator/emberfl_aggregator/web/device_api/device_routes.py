@@ -1,6 +1,8 @@
 """The calls that an agent makes, apart from check-ins and transfers."""
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 
 from emberfl_aggregator.service.devices import enrolment, job_updates
@@ -8,7 +10,7 @@ from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.service.rounds import deliveries
 from emberfl_aggregator.web import workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
-from emberfl_shared.fields import Name
+from emberfl_shared.fields import Count, Name
 from emberfl_shared.wire.job_updates import JobUpdates
 from emberfl_shared.wire.protocol import (
     CheckpointNote,
@@ -66,6 +68,11 @@ async def put_failure(
 
 
 @router.get("/device/jobs/{job}/updates")
-async def get_job_updates(aggregator: Service, device: CallingDevice, job: Name) -> JobUpdates:
+async def get_job_updates(
+    aggregator: Service,
+    device: CallingDevice,
+    job: Name,
+    number: Annotated[Count | None, Query(alias="round")] = None,
+) -> JobUpdates:
     """What has become of this device's updates in a job, which may be gone."""
-    return await workers.brief.run(job_updates.read, aggregator, device, job)
+    return await workers.brief.run(job_updates.read, aggregator, device, job, number)
