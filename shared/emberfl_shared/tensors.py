@@ -1,26 +1,22 @@
 """Named NumPy arrays, and the one safetensors file that stands for each set of them."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 
 from emberfl_shared.errors import BadBlobError
-from emberfl_shared.fields import Label, Message
+from emberfl_shared.safetensors_header import MAX_DIMENSIONS as MAX_DIMENSIONS
+from emberfl_shared.safetensors_header import read_header, write_header
 from emberfl_shared.wire.layout import Layout
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
 
-MAX_DIMENSIONS = 16
-_MAX_HEADER_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
-_METADATA_KEY = "__metadata__"
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 _DTYPE_OF_CODE: dict[str, np.dtype[Any]] = {
@@ -80,57 +76,22 @@ def to_safetensors(tensors: Mapping[str, Array]) -> bytes:
     return b"".join(safetensors_chunks(tensors))
 
 
-def safetensors_chunks(tensors: Mapping[str, Array]) -> Iterator[memoryview]:
-    """The same tensors always give the same bytes, whose SHA-256 is a model's identity.
-
-    The safetensors package promises no such thing from one version to the next, so the header is
-    written here. Wide types come first, which keeps every tensor aligned.
-    """
-    if _METADATA_KEY in tensors:
-        raise BadBlobError(f"safetensors reserves the name {_METADATA_KEY!r}; rename that tensor")
+def safetensors_chunks(
+    tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+) -> Iterator[memoryview]:
+    """The same tensors always give the same bytes, whose SHA-256 is a model's identity."""
     arrays = {name: packed(array) for name, array in tensors.items()}
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
-    entries, offset = {}, 0
-    for name in names:
-        array = arrays[name]
-        entries[name] = {
-            "dtype": _CODE_OF_DTYPE[array.dtype],
-            "shape": array.shape,
-            "data_offsets": (offset, offset + array.nbytes),
-        }
-        offset += array.nbytes
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    yield memoryview(len(header).to_bytes(8, "little") + header)
+    specs = {name: (_CODE_OF_DTYPE[array.dtype], array.shape) for name, array in arrays.items()}
+    header, names = write_header(specs, metadata)
+    yield memoryview(header)
     for name in names:
         payload = raw_bytes(arrays[name])
         yield from (payload[at : at + _CHUNK_BYTES] for at in range(0, len(payload), _CHUNK_BYTES))
 
 
-_Size = Annotated[StrictInt, Field(ge=0)]
-
-
-class _Entry(Message):
-    dtype: Label
-    shape: Annotated[tuple[_Size, ...], Field(max_length=MAX_DIMENSIONS)]
-    data_offsets: tuple[_Size, _Size]
-
-
-_HEADER = TypeAdapter(dict[str, Any])
-
-
 def from_safetensors(content: bytes | memoryview) -> Tensors:
     """The tensors by sorted name, as read-only views of `content`: nothing is copied."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    if start > min(len(content), _MAX_HEADER_BYTES):
-        raise BadBlobError("not a safetensors file: its header is cut short or too large")
-    try:
-        header = _HEADER.validate_json(bytes(content[8:start]))
-        header.pop(_METADATA_KEY, None)
-        entries = {name: _Entry.model_validate(entry) for name, entry in header.items()}
-    except ValidationError as error:
-        raise BadBlobError(f"not a safetensors file: {error.errors()[0]['msg']}") from error
-
+    entries, _, start = read_header(content)
     data = np.frombuffer(content, np.uint8)[start:]
     tensors, offset = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):

@@ -29,7 +29,7 @@ def is_in_memory(folder: Path) -> bool:
 
 def is_lasting(folder: Path) -> bool:
     """Whether files can be written there, and outlast a power cut. It need not exist yet."""
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     return os.access(nearest, os.W_OK) and not is_in_memory(folder)
 
 
