@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 
 from emberfl_agent.round_kinds import KINDS
 from emberfl_agent.storage.home import TaskSettings
+from emberfl_agent.storage.mounts import is_lasting
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.capabilities import (
+    EXTRA_DP,
     FIRST_RECIPE_KEYS,
+    LASTING_STORAGE,
     LATER_PARAMS,
     TASK_HOOKS,
     Capabilities,
@@ -21,6 +25,7 @@ CAN = sorted(
     | {f"recipe.{key}" for key in Recipe.model_fields.keys() - FIRST_RECIPE_KEYS}
     | {f"task.{hook}" for hook in TASK_HOOKS}
     | LATER_PARAMS
+    | {"base.send"}
 )
 _MODULES_OF_EXTRAS = {"train": ["torch"], "audio": ["soundfile", "torchaudio"], "images": ["PIL"]}
 _EXTRAS_OF_BUILT_IN = {"speech": ["audio"], "images": ["images"]}  # Every task needs `train`.
@@ -35,15 +40,21 @@ def missing_extras(source: str) -> list[str]:
 
 
 class Reporter:
-    def __init__(self, tasks: Mapping[str, TaskSettings]) -> None:
+    def __init__(self, tasks: Mapping[str, TaskSettings], job_states: Path | None = None) -> None:
         self._tasks, self._version = tasks, metadata.version("emberfl")
+        self._job_states = job_states
         self._told: Capabilities | None = None
 
     def current(self) -> Capabilities:
-        """An extra may be installed while the agent runs."""
+        """An extra may be installed while the agent runs, and a card may turn read-only."""
         missing = {name: missing_extras(task.source) for name, task in self._tasks.items()}
         lacking = {name: extras for name, extras in missing.items() if extras}
-        return Capabilities(version=self._version, can=CAN, missing_extras=lacking)
+        present = {
+            EXTRA_DP: find_spec("opacus"),
+            LASTING_STORAGE: self._job_states is None or is_lasting(self._job_states),
+        }
+        can = sorted([*CAN, *filter(present.get, present)])
+        return Capabilities(version=self._version, can=can, missing_extras=lacking)
 
     def is_news(self, capabilities: Capabilities) -> bool:
         return capabilities != self._told

@@ -34,9 +34,6 @@ class JobStates:
                 return JobStart()
             return await self._settle(assignment.job, f"?round={max(assignment.round - 1, 0)}")
 
-    async def settle(self, job: str) -> Path:
-        return self.folder_of(job)
-
     def sweep_soon(self) -> None:
         self._due.set()
 

@@ -9,13 +9,15 @@ from emberfl_agent.task import Dataset, Task
 from emberfl_agent.trainer import weights
 from emberfl_agent.trainer.control import Control
 from emberfl_agent.trainer.failures import WorkError, reading_data
+from emberfl_agent.trainer.lasting_state import LastingState
+from emberfl_agent.trainer.loading import context_of
 from emberfl_agent.trainer.loop import Learner
 from emberfl_agent.trainer.models import read_models
 from emberfl_agent.trainer.scoring.evaluation import check_labels, evaluate
 from emberfl_agent.trainer.seeding import Key, secret_for, seed_for_data
 from emberfl_agent.trainer_messages import Report, Work
 from emberfl_shared.wire.confusion import Confusion
-from emberfl_shared.wire.layout import averaged, checkpointed, having, kept, layout_sha256
+from emberfl_shared.wire.layout import averaged, checkpointed, having, kept, layout_sha256, local
 from emberfl_shared.wire.protocol import Evaluation
 
 
@@ -36,9 +38,10 @@ class Attempt:
         self.inexact = inexact
         spool = Spool(work.spool)
         self.folder = spool.work(self.assignment.id)
-        hashes = (self.assignment.model, self.assignment.frozen)
-        self.base, self.frozen = read_models(spool, work.packed, hashes)
-        self.whole_model = {**self.base, **self.frozen}
+        hashes = (self.assignment.model, self.assignment.frozen, self.assignment.local_start)
+        self.base, self.frozen, local_start = read_models(spool, work.packed, hashes)
+        self.state = LastingState(work, local_start)
+        self.whole_model = {**self.base, **self.frozen, **self.state.local}
         self.secret = secret_for(self.assignment, bytes.fromhex(work.sealing_secret))
 
     def new_learner(self, shapes_from: Callable[[Task], Dataset]) -> Learner:
@@ -48,7 +51,8 @@ class Attempt:
             self.require_data_folder()
             return shapes_from(task)
 
-        learner = Learner.of(self.work.source.task, self.recipe, self.device, data)
+        context = context_of(self.assignment, self.work.device)
+        learner = Learner.of(self.work.source.task, self.recipe, self.device, data, context)
         task = learner.task
         if self.assignment.task_version not in (None, str(task.version)):
             raise WorkError(
@@ -63,6 +67,7 @@ class Attempt:
         learner = self.new_learner(shapes_from)
         weights.require_fit(averaged(learner.layout), self.base, "changing")
         weights.require_fit(kept(learner.layout), self.frozen, "frozen")
+        weights.require_fit(local(learner.layout), self.state.local, "local")
         self.require_same_layout(learner)
         learner.begin(self.whole_model)
         return learner
@@ -70,7 +75,7 @@ class Attempt:
     def require_same_layout(self, learner: Learner) -> None:
         if self.assignment.layout_sha256 not in (None, layout_sha256(learner.layout)):
             ties = [name for name, spec in learner.layout.items() if spec.tied_to]
-            buffers = having(learner.layout, lambda role: role.checkpointed and not role.trained)
+            buffers = having(learner.layout, lambda role: role.averaged and not role.trained)
             raise WorkError(
                 "model_mismatch",
                 "the job's model ties other tensors, or has other ones as buffers; here the tied "
@@ -93,7 +98,7 @@ class Attempt:
 
     def score(self, learner: Learner) -> Evaluation | None:
         at_most = self.assignment.evaluation_samples
-        if at_most == 0:
+        if at_most == 0 or self.state.is_untrained:
             return None
         views = weights.read_weights(learner.model, checkpointed(learner.layout))
         before = {name: array.copy() for name, array in views.items()}
@@ -108,7 +113,8 @@ class Attempt:
 
     def check_labels(self, learner: Learner, dataset: Dataset) -> Confusion | None:
         at_most, floor = self.assignment.label_check_samples, self.work.min_samples
-        if min(at_most, len(dataset)) < floor:
+        # Local tensors learn the device's own labels, right or wrong, so a check proves nothing.
+        if min(at_most, len(dataset)) < floor or self.state.local:
             return None
         key: Key = (self.recipe.seed, self.work.device, self.assignment.round, "labels")
         if self.secret is not None:
