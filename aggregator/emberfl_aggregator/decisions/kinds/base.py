@@ -75,6 +75,7 @@ class Delivery:
     base_model: str | None  # of that round
     summary: Summary | None
     read: Callable[[Decode], Update]  # its upload
+    device: str = ""
 
 
 @dataclass(frozen=True)

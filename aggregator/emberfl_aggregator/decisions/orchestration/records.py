@@ -125,7 +125,7 @@ class Job(Protocol[A]):
     def save(self, state: rounds.Round) -> None: ...
 
     def shortest_deadline(self) -> float:
-        """Of its rounds after the first model."""
+        """Of its rounds, apart from that of the first model."""
 
     def finish(self) -> None: ...
 

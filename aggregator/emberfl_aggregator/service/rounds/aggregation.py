@@ -145,7 +145,8 @@ def _delivery(
             raise _LostUpdateError(assignment.id) from error
 
     summary = Summary.model_validate(assignment.summary) if assignment.summary else None
-    return Delivery(result, closing.number - row.number, row.base_model, summary, read)
+    staleness = closing.number - row.number
+    return Delivery(result, staleness, row.base_model, summary, read, assignment.device)
 
 
 def _record_updates(

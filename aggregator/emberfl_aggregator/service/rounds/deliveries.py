@@ -70,7 +70,7 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
         job = session.get_one(JobRow, assignment.job)
         has_tensors = KINDS[row.kind].sends_tensors and not assignment.scores_only
 
-    verdict: Summary | str | None = None
+    verdict: Summary | str | None = result.report.fault() if result.report else None
     upload = stored = None
     if has_tensors:
         if result.sha256 is None:

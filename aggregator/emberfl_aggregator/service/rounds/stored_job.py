@@ -66,6 +66,7 @@ class StoredJob:
             **asdict(state.rules),
             typical_work=typical_work,
             due_from=due_from,
+            rounds_planned=self.spec.rounds,
             deadline_at=state.deadline_at,
             opened_at=self.now,
             watched_at=self.now,
@@ -115,7 +116,7 @@ class StoredJob:
             row.reason = rounds.describe(replace(state, due=due), self.now)
 
     def shortest_deadline(self) -> float:
-        so_far = (RoundRow.job == self._job.name, RoundRow.number > 0)
+        so_far = (RoundRow.job == self._job.name, RoundRow.number != 0)
         return self._tx.session.exec(select(func.min(RoundRow.deadline)).where(*so_far)).one()
 
     def finish(self) -> None:
