@@ -41,7 +41,7 @@ class WorkStatus(Message):
     round: int
     step: int
     saved_step: int
-    steps: int
+    steps: int | None  # not known of a job in epochs until it has read its data
     plan: str
     error: ErrorKind | None
 
@@ -52,7 +52,7 @@ class WorkStatus(Message):
             round=work.round,
             step=progress.step,
             saved_step=progress.saved_step,
-            steps=work.recipe.steps,
+            steps=progress.steps if work.recipe.epochs else work.recipe.steps,
             plan=work.plan.reason,
             error=error,
         )
@@ -123,7 +123,7 @@ def describe(status: Status) -> str:
         warnings = concerns.warnings(task).items()
         rows += [("warning", f"{subject}: {text}") for subject, text in warnings if text]
     if work := status.work:
-        steps = f"step {work.step} of {work.steps}, saved at {work.saved_step}"
+        steps = f"step {work.step} of {work.steps or '?'}, saved at {work.saved_step}"
         rows += [("work", f"{work.job}, round {work.round}: {steps}"), ("plan", work.plan)]
         if work.error:
             rows.append(("error", ERROR_MEANINGS[work.error]))

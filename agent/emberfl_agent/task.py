@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
+from emberfl_agent.task_params import BadParamsError
 from emberfl_shared.errors import EmberError
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
+
+    from emberfl_shared.wire.statistics import Column
 
 _T = TypeVar("_T")
 Several: TypeAlias = _T | Sequence[_T] | Mapping[str, _T]
@@ -30,6 +33,14 @@ class Dataset(Protocol):
     def __getitem__(self, position: int, /) -> Any: ...
 
 
+class PooledStatistics(dict[str, "Column"]):
+    """By the names that `describe_data` gives."""
+
+    def __missing__(self, name: str) -> Column:
+        remedy = f"it has {', '.join(self)}" if self else "set statistics = true in job.toml"
+        raise BadParamsError(f"the job has no statistics named {name!r}; {remedy}")
+
+
 @dataclass(frozen=True)
 class Context:
     """Where in its job a task is. It stays the same through an assignment, however often cut."""
@@ -37,7 +48,7 @@ class Context:
     round: int = 1  # the first that trains is 1
     rounds: int = 1  # as planned when this round opened
     device: str = ""  # its name in the fleet
-    statistics: Mapping[str, Any] = field(default_factory=dict)  # pooled, by describe_data's names
+    statistics: Mapping[str, Column] = field(default_factory=PooledStatistics)
 
 
 class Task(ABC):
@@ -93,7 +104,7 @@ class Task(ABC):
         return None
 
     def describe_data(self, dataset: Any) -> Mapping[str, Any] | None:
-        """Named numbers and labels of the samples, for statistics that are pooled from sums."""
+        """One number, vector or label for each sample, by name, for statistics pooled from sums."""
         return None
 
     def collate(self, samples: list[Any]) -> Any:

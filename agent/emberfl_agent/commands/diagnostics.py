@@ -75,7 +75,8 @@ def check_task(
     """
     usual = JobSpec(name="check-task", task="any", steps=REHEARSAL_STEPS)
     spec = read_settings(JobSpec, job) if job else usual
-    spec = spec.model_copy(update={"steps": steps or max(spec.steps, 2)})
+    steps = steps or (REHEARSAL_STEPS if spec.epochs else max(spec.steps, 2))
+    spec = spec.model_copy(update={"steps": steps, "epochs": None})
     give_way()
     source = TaskSource(task=task, data=data)
     findings, cost = asyncio.run(checking.check_task(source, spec, threads, accelerator))

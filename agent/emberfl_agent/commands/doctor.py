@@ -40,7 +40,7 @@ from emberfl_shared.wire.conditions import AS_EXPECTED, Concerns
 
 SELF_TEST = TaskSource(task="emberfl_agent.trainer.self_test:SelfTest", data=Path("/"))
 # Only the second step has the optimizer's state and a checkpoint in memory beside it.
-BRIEFLY = {"steps": 2, "evaluation_samples": 20}
+BRIEFLY = {"steps": 2, "epochs": None, "evaluation_samples": 20}
 ANY_JOB = JobSpec(name="doctor", task="any").model_copy(update=BRIEFLY)
 PATIENCE_SECONDS = 1800.0  # for one trial; an emulated processor needs minutes
 LINK_SECONDS = 15.0

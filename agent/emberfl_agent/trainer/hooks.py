@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from emberfl_agent.task import Task
+from emberfl_shared.wire.capabilities import LASTING_STORAGE
 
 METHODS = ("describe_data", "sample_weights", "train_step")
 _READS_CONTEXT = re.compile(rb"self\.context\b")
@@ -48,8 +49,9 @@ def needs(task_class: type[Task], sources: Iterable[bytes]) -> list[str]:
     reads_context = _READS_CONTEXT.search(text) and not _SETS_CONTEXT.search(text)
     used = {
         "context": gets_context(task_class) and reads_context,
-        "local_tensors": task_class.local_tensors,
+        "local_tensors": task_class.local_tensors or b"self.local_tensors" in text,
         "sample_weights": uses(task_class, "sample_weights"),
         "train_step": uses(task_class, "train_step"),
     }
-    return [f"task.{hook}" for hook, is_used in used.items() if is_used]
+    storage = [LASTING_STORAGE] if used["local_tensors"] else []
+    return [*storage, *(f"task.{hook}" for hook, is_used in used.items() if is_used)]

@@ -13,7 +13,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 
-from emberfl_agent.task import Context, Task
+from emberfl_agent.task import Context, PooledStatistics, Task
 from emberfl_agent.task_sources import (
     Origin,
     Source,
@@ -87,7 +87,8 @@ def is_outdated(source: str, wanted: str | None) -> bool:
 def context_of(assignment: Assignment, device: str) -> Context:
     """Work before the first round and after the last counts as theirs."""
     rounds = assignment.rounds or max(assignment.round, 1)
-    return Context(round=min(max(assignment.round, 1), rounds), rounds=rounds, device=device)
+    number = min(max(assignment.round, 1), rounds)
+    return Context(number, rounds, device, PooledStatistics(assignment.statistics))
 
 
 def make_task(

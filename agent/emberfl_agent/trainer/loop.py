@@ -57,8 +57,11 @@ class Learner:
         if give_shapes is not None and lazy.may_be_lazy(self.model):
             give_shapes(self.model)
         lazy.require_shapes(self.model, "there is no data to run it on")
-        self.layout: Layout = weights.layout_of(self.model)
-        if device != CPU and weights.layout_of(self.model.to(device)) != self.layout:
+        self.layout: Layout = weights.layout_of(self.model, task.local_tensors)
+        if (
+            device != CPU
+            and weights.layout_of(self.model.to(device), task.local_tensors) != self.layout
+        ):
             raise EmberError(f"the model's tensors stop sharing memory when moved to {device}")
         self.given: Tensors = {}
         self._frozen: Tensors = {}

@@ -53,7 +53,7 @@ class TaskOptimizer:
             unsupported.check_scheduler(self._scheduler)
         self._model = model
         # Opacus's optimizer replaces the gradients with private ones, and then steps this one.
-        self._inner = getattr(self._optimizer, "original_optimizer", self._optimizer)
+        self._inner: Any = getattr(self._optimizer, "original_optimizer", self._optimizer)
         self._proximal = proximal
         if proximal is not None and self._inner is not self._optimizer:
             self._inner.register_step_pre_hook(lambda *_: self._pull())

@@ -20,7 +20,7 @@ def seconds_to_finish(spec: JobSpec, costs: Costs, step: int) -> float | None:
         return None
     transfers = 1 if step else 2  # The way down is taken to be as fast as the way up.
     sending = transfers * costs.seconds_to_send(costs.update_bytes)
-    return max(spec.steps - step, 0) * costs.step_seconds + sending
+    return max((costs.steps or spec.steps) - step, 0) * costs.step_seconds + sending
 
 
 def candidate(
@@ -34,7 +34,7 @@ def candidate(
     *,
     busy: bool = False,
 ) -> Candidate:
-    miss = None
+    miss, samples_a_step = None, spec.batch_size * spec.accumulate
     if costs.step_seconds and spec.selection_rule != "fedfm":
         miss = plan(spec, costs, risk, Position(0, 0, 0, seconds_left)).miss_probability
     return Candidate(
@@ -43,7 +43,7 @@ def candidate(
         work_seconds=seconds_to_finish(spec, costs, 0),
         finish_chance=None if miss is None else 1 - miss,
         transfer_seconds=costs.seconds_to_send(costs.update_bytes),
-        seconds_per_sample=costs.step_seconds and costs.step_seconds / spec.batch_size,
+        seconds_per_sample=costs.step_seconds and costs.step_seconds / samples_a_step,
         samples=record.samples,
         loss=record.loss,
         charge=costs.charge,

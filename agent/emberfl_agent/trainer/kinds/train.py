@@ -3,7 +3,6 @@
 import logging
 import time
 
-from emberfl_agent.storage.job_state import JobState
 from emberfl_agent.storage.mounts import mount_points, unmounted
 from emberfl_agent.storage.spool import SpooledCheckpoint
 from emberfl_agent.task import Dataset
@@ -18,10 +17,8 @@ from emberfl_agent.trainer.saving import Saver, Scored
 from emberfl_agent.trainer.skipped_data import trouble_with
 from emberfl_agent.trainer.step_reports import StepReporter
 from emberfl_agent.trainer_messages import Started, Stepped
-from emberfl_shared import codec
-from emberfl_shared.errors import BadBlobError, EmberError
+from emberfl_shared.errors import EmberError
 from emberfl_shared.system.durable import read_chunks
-from emberfl_shared.tensors import Tensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.conditions import Concerns
 from emberfl_shared.wire.protocol import Result
@@ -95,13 +92,12 @@ class _Training:
         )
 
     def _save_update(self, loop: StepLoop) -> str:
-        job_state = JobState(self.work.job_state)
-        before = _read_state(job_state)
+        before = self.attempt.state.of_steps()
         pipeline = UpdatePipeline(self.assignment.recipe, self.learner.layout, loop.base)
         chunks, after = pipeline.encode(loop.update(), before)
         sha256 = self.folder.save_update(chunks)
-        if before or after:  # Ahead of the result, so that no update can be sent without it.
-            job_state.stage(self.assignment.id, sha256, codec.encode(after, {}))
+        # Ahead of the result, so that no update can be sent without it.
+        self.attempt.state.stage(sha256, after, self.learner)
         return sha256
 
     def _run_steps(self, loop: StepLoop, saver: Saver) -> None:
@@ -214,16 +210,6 @@ class _Training:
         if not len(dataset):
             raise NoSamplesError(f"there are no samples in {self.work.source.data}")
         return dataset
-
-
-def _read_state(job_state: JobState) -> Tensors:
-    try:
-        return codec.decode(read_chunks(job_state.current), {})
-    except FileNotFoundError:
-        return {}
-    except BadBlobError as error:  # No copy exists to wait for.
-        log.warning("Going on without the job's state in %s: %s", job_state.current, error)
-        return {}
 
 
 def _pass_over(checkpoint: SpooledCheckpoint, error: Exception) -> None:

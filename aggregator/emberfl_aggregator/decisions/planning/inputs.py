@@ -45,6 +45,7 @@ class Costs:
     joules_per_step: float | None = None
     joules_per_byte: float | None = None
     write_seconds: float = 0.0  # of a save, behind training: it costs energy and wear, not time
+    steps: int | None = None  # in a round, if the job is in epochs and so leaves them to the device
 
     def seconds_to_send(self, size: float) -> float:
         if self.bandwidth == 0:

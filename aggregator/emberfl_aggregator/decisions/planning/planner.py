@@ -21,6 +21,8 @@ def plan(
 
     `precise` does without the rounding that lets similar devices share a table.
     """
+    if costs.steps:
+        spec = spec.model_copy(update={"steps": costs.steps})
     step = costs.step_seconds
     interval: int | None
     if spec.checkpoint == "never":

@@ -47,7 +47,7 @@ def _reconsider_jobs(
 ) -> bool:
     matters = False
     for job in tx.session.exec(select(JobRow).where(col(JobRow.state).not_in(ENDED))).all():
-        needs = needs_of(queries.spec_of(job))
+        needs = needs_of(queries.spec_of(job), job.task_needs)
         for name, agent in after.items():
             why = shortfall(job.task, needs, agent)
             matters |= bool(why) != bool(shortfall(job.task, needs, before[name]))

@@ -55,7 +55,7 @@ def find(session: Session, job: JobRow, now: float) -> LeftOut:
     telling_last = (col(AssignmentRow.state) == "failed", col(AssignmentRow.assigned_at))
     latest = {a.device: a for a in session.exec(training.order_by(*telling_last))}
     parts = select(ParticipantRow).where(ParticipantRow.job == job.name)
-    needs = needs_of(queries.spec_of(job))
+    needs = needs_of(queries.spec_of(job), job.task_needs)
     reasons = {n: _why(job, needs, devices[n], latest.get(n), now) for n in first}
     for part in session.exec(parts.where(col(ParticipantRow.device).in_(first))):
         if part.barred:

@@ -12,6 +12,7 @@ from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, Pa
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.protocol import Plan, Progress, Telemetry
 
+MOST_STEPS = 10**9  # that are believed of a device
 _RETURNS = {
     "cut": ("cut", "a power cut"),
     "crash": ("crashed", "a crash"),
@@ -42,7 +43,8 @@ def record_telemetry(
 def record_progress(tx: Transaction, assignment: AssignmentRow, progress: Progress) -> None:
     if progress.start is None and assignment.start is not None:
         return  # Back from a cut, it has not yet looked into its spool.
-    steps = tx.session.get_one(JobRow, assignment.job).spec["steps"]
+    participant = queries.participant_in(tx.session, assignment.job, assignment.device)
+    steps = record_steps(tx, assignment, participant, progress.steps)
     if progress.start != assignment.start:
         # Word of a start can take a while, and a short round is over before it is sent.
         since = max(progress.step - progress.started_from, 0) * (progress.step_seconds or 0)
@@ -59,11 +61,21 @@ def record_progress(tx: Transaction, assignment: AssignmentRow, progress: Progre
     if progress.step >= steps > assignment.step:
         assignments.mark(assignment, "trained", tx.now, steps)
     assignment.step, assignment.saved_step = min(progress.step, steps), progress.saved_step
-    participant = queries.participant_in(tx.session, assignment.job, assignment.device)
     participant.step_seconds = progress.step_seconds or participant.step_seconds
     participant.save_seconds = progress.save_seconds or participant.save_seconds
     participant.joules_per_step = progress.joules_per_step or participant.joules_per_step
     participant.checkpoint_bytes = progress.checkpoint_bytes or participant.checkpoint_bytes
+
+
+def record_steps(
+    tx: Transaction, assignment: AssignmentRow, participant: ParticipantRow, told: int | None
+) -> int:
+    """Returns the assignment's steps in all. In epochs that is 0 until its device has said."""
+    if fixed := tx.session.get_one(JobRow, assignment.job).spec.get("steps"):
+        return int(fixed)
+    if told:
+        assignment.steps = participant.steps = min(told, MOST_STEPS)
+    return assignment.steps or 0
 
 
 def update_bytes(job: JobRow) -> float:
@@ -84,6 +96,7 @@ def costs_of(job: JobRow, device: DeviceRow, participant: ParticipantRow) -> Cos
         on_mains=device.on_mains,
         joules_per_step=participant.joules_per_step,
         joules_per_byte=device.joules_per_byte,
+        steps=participant.steps,
     )
 
 

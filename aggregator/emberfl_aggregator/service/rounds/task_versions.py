@@ -1,8 +1,9 @@
 """Holds each job to one version of its task's code."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
-from sqlmodel import Session, select
+from sqlmodel import Session, col, select
 
 from emberfl_aggregator.decisions.task_versions import most_common
 from emberfl_aggregator.service import queries
@@ -10,6 +11,7 @@ from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, OfferRow, RoundRow
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.views import ENDED
 from emberfl_shared.wire.protocol import TaskCode
 
 FINDING_OUT = TaskCode()
@@ -21,20 +23,53 @@ def of_job(job: JobRow) -> TaskCode:
 
 def hear(device: DeviceRow, codes: Mapping[str, TaskCode]) -> bool:
     """Whether they are news."""
-    told = {task: code.model_dump(exclude_none=True) for task, code in codes.items()}
+    told = {task: code.model_dump(mode="json", exclude_none=True) for task, code in codes.items()}
     if is_news := told != device.task_codes:
         device.task_codes = told
     return is_news
 
 
+def learn_needs(tx: Transaction, codes: Mapping[str, TaskCode]) -> None:
+    """A job that began on older agents alone has not heard of them."""
+    for task, code in codes.items():
+        if code.needs and code.digest:
+            of_it = select(JobRow).where(JobRow.task == task, JobRow.task_digest == code.digest)
+            for job in tx.session.exec(of_it.where(col(JobRow.state).not_in(ENDED))):
+                job.task_needs = sorted({*job.task_needs, *code.needs})
+
+
 def held(session: Session, task: str, names: Collection[str]) -> dict[str, TaskCode | None]:
-    query = select(DeviceRow.name, DeviceRow.task_codes).join(OfferRow).where(OfferRow.task == task)
+    """Without their needs, which older agents do not give for the same code."""
     wanted = set(names)
     return {
-        name: TaskCode(**codes[task]) if task in codes else None
-        for name, codes in session.exec(query)
+        name: None
+        if code is None
+        else TaskCode(version=code.get("version"), digest=code.get("digest"))
+        for name, code in _told(session, task)
         if name in wanted
     }
+
+
+def _told(session: Session, task: str) -> list[tuple[str, dict[str, Any] | None]]:
+    query = select(DeviceRow.name, DeviceRow.task_codes).join(OfferRow).where(OfferRow.task == task)
+    return [(name, codes.get(task)) for name, codes in session.exec(query)]
+
+
+def needs_of_code(session: Session, task: str, code: TaskCode | None) -> list[str]:
+    """What it asks of an agent, by the word of any device that has it."""
+    if code is None or code.digest is None:
+        return []
+    same = (told for _, told in _told(session, task) if told and told.get("digest") == code.digest)
+    return sorted({need for told in same for need in told.get("needs", ())})
+
+
+def usual_needs(session: Session, spec: JobSpec, names: Collection[str]) -> list[str]:
+    """Of the code that a new job on these devices will run."""
+    codes = held(session, spec.task, names).values()
+    usual = most_common(
+        c for c in codes if c and c.digest and spec.task_version in (None, c.version)
+    )
+    return needs_of_code(session, spec.task, usual)
 
 
 def with_named_version(session: Session, spec: JobSpec, names: list[str]) -> list[str]:
@@ -57,7 +92,9 @@ def with_usual_code(
     if FINDING_OUT in codes.values() and not row.overtime:
         return set()
     usual = most_common(codes.values())
-    return {name for name, code in codes.items() if code == usual}
+    job.task_needs = needs_of_code(tx.session, job.task, usual)
+    able = set(tx.session.exec(queries.usable_by(job))) if job.task_needs else codes
+    return {name for name, code in codes.items() if code == usual and name in able}
 
 
 def adopt_mended(tx: Transaction, job: JobRow, row: RoundRow) -> None:
@@ -70,3 +107,4 @@ def adopt_mended(tx: Transaction, job: JobRow, row: RoundRow) -> None:
     codes = held(tx.session, job.task, tx.session.exec(queries.eligible_for(job)).all())
     if usual := most_common(c for c in codes.values() if c and c.version == job.task_version):
         job.task_digest = usual.digest
+        job.task_needs = needs_of_code(tx.session, job.task, usual)
