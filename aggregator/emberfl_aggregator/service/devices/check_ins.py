@@ -63,7 +63,7 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
                 if device.run != call.message.run:
                     _offer(tx, offers, device.name, call.message.tasks)
                     conditions.forget_other_tasks(device, call.message.tasks)
-                recoded |= task_versions.hear(device, call.message.task_codes)
+                recoded |= _hear_codes(tx, device, call.message)
                 appeared |= _hear(tx, device, in_hand[device.name], call.message)
         heard = [(devices[calls[n].device], calls[n].message) for n in sorted(believed)]
         recoded |= capabilities.hear(tx, heard)
@@ -94,6 +94,12 @@ def _fetch_ahead(tx: Transaction, in_hand: Sequence[AssignmentRow]) -> None:
     for assignment in in_hand:
         tx.session.get(JobRow, assignment.job)
         queries.round_of(tx.session, assignment)
+
+
+def _hear_codes(tx: Transaction, device: DeviceRow, message: CheckIn) -> bool:
+    if changed := task_versions.hear(device, message.task_codes):
+        task_versions.learn_needs(tx, message.task_codes)
+    return changed
 
 
 def _knows(message: CheckIn, given: Orders) -> bool:
