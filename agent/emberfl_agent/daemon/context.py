@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from emberfl_agent.daemon.fault_counts import Faults
 from emberfl_agent.daemon.job_states import JobStates
@@ -27,6 +28,7 @@ class DaemonContext:
     faults: Faults
     power: PowerWatch
     job_states: JobStates
+    ledger: Path | None = None  # the folder of its privacy ledger, if a power cut spares that
     supervisor: Supervisor = field(default_factory=lambda: Supervisor(ends_hangs=True))
     has_news: asyncio.Event = field(default_factory=asyncio.Event)  # cuts a held check-in short
     concerns: dict[str, Concerns] = field(default_factory=dict)  # of each task's latest training

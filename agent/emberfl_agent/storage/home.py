@@ -10,6 +10,7 @@ import filelock
 import tomli_w
 from pydantic import Field, ValidationError
 
+from emberfl_agent.owner_demands import Demands
 from emberfl_agent.storage.power_settings import Policy, SensorSettings
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.trainer_messages import MIN_SAMPLES, Accelerator
@@ -49,8 +50,9 @@ class AgentSettings(Settings):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     accelerator: Accelerator = "auto"
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
-    allow_reproducible: bool = True
+    allow_reproducible: bool | None = None  # None allows it, unless `privacy` demands anything
     admitted: dict[Name, PublicKey] | None = None  # by a key holder's owner; None counts any device
+    privacy: Demands = Field(default_factory=Demands)
     policy: Policy = Field(default_factory=Policy)
     sensors: SensorSettings = Field(default_factory=SensorSettings)
     tasks: dict[Name, TaskSettings] = Field(default_factory=dict)
@@ -65,7 +67,7 @@ class Home:
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or self.spool.path / "cache").absolute()
         self.models = self._movable("models")
         self.job_states = self._movable("job-state")
-        self.ledger = self.path / "privacy-ledger.json"
+        self.ledger = self._movable("ledger")
         self.key_holder = self.path / "key-holder.sqlite"
 
     def identity(self) -> Identity:

@@ -8,7 +8,7 @@ from sqlmodel import col, func, select, update
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.rounds import planning
+from emberfl_aggregator.service.rounds import budgets, planning
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
@@ -28,6 +28,7 @@ def assign(
         AssignmentRow.job == job.name, AssignmentRow.round == row.number
     )
     attempts = dict(session.exec(earlier.group_by(col(AssignmentRow.device))).all())
+    turns = budgets.planned_turns(session, job, row)
     for device, participant in rows_of(tx, job, list(reasons)):
         name = device.name
         assignment = AssignmentRow(
@@ -39,6 +40,7 @@ def assign(
             attempt=0 if scores_only else attempts.get(name, 0) + 1,
             scores_only=scores_only,
             chosen_because=reasons[name][:500],
+            turns=turns,
             assigned_at=tx.now,
             moved_at=tx.now,
         )

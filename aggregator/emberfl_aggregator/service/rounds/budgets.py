@@ -1,0 +1,81 @@
+"""Keeps what devices say of their privacy budgets. Only they can enforce them."""
+
+from sqlmodel import Session, col, select
+
+from emberfl_aggregator.decisions import budgets, program
+from emberfl_aggregator.decisions.kinds import KINDS
+from emberfl_aggregator.service import paging, queries
+from emberfl_aggregator.service.context import Transaction
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    DeviceRow,
+    JobRow,
+    ParticipantRow,
+    RoundRow,
+)
+from emberfl_shared.wire.privacy import Spent
+
+
+def covers(job: JobRow, row: RoundRow) -> bool:
+    """Whether that round trains on a budget."""
+    return bool(job.spec.get("privacy", {}).get("epsilon")) and KINDS[row.kind].trains
+
+
+def planned_turns(session: Session, job: JobRow, row: RoundRow) -> int | None:
+    if not covers(job, row):
+        return None
+    size = paging.count(session, queries.usable_by(job)) if job.roster is None else len(job.roster)
+    return budgets.planned_turns(job.spec["rounds"], row.cohort + max(row.spares, 0), size)
+
+
+def spent_devices(session: Session, job: JobRow) -> set[str]:
+    if not job.epsilon_spent:
+        return set()
+    own = select(ParticipantRow.device).where(ParticipantRow.job == job.name)
+    return set(session.exec(own.where(ParticipantRow.budget_spent)))
+
+
+def hear(tx: Transaction, assignment: AssignmentRow, spent: Spent | None) -> None:
+    """None stands for a refusal to spend any more, which does not say how much is gone."""
+    job = tx.session.get_one(JobRow, assignment.job)
+    if epsilon := queries.spec_of(job).privacy.epsilon:
+        spent = spent or Spent(epsilon=epsilon, exhausted=True)
+        job.epsilon_spent = max(job.epsilon_spent, spent.epsilon)
+        participant = queries.participant_in(tx.session, job.name, assignment.device)
+        participant.budget_spent |= spent.exhausted
+
+
+def cannot_reach_quorum(tx: Transaction, job: JobRow, row: RoundRow) -> bool:
+    """Whether the open round could only wait for devices that have nothing left to spend."""
+    if not covers(job, row) or queries.undecided_in(tx.session, job.name):
+        return False
+    counted = {a.device for a in queries.counted_in(tx.session, job.name, row.number)}
+    return _remaining(tx, job, row, counted).too_few_for(row.quorum)
+
+
+def end_training_if_spent(tx: Transaction, job: JobRow, row: RoundRow) -> None:
+    """As `row` closes."""
+    if covers(job, row) and not queries.undecided_in(tx.session, job.name):
+        spec, late = queries.spec_of(job), queries.counted_in(tx.session, job.name, row.number + 1)
+        remaining = _remaining(tx, job, row, {assignment.device for assignment in late})
+        if remaining.too_few_for(max(spec.quorum or 1, spec.least_updates)):
+            end_training(tx, job, row)
+
+
+def end_training(tx: Transaction, job: JobRow, last: RoundRow) -> None:
+    spec = queries.spec_of(job)
+    if not program.has_finished_training(spec, last.number + 1):
+        job.spec = job.spec | {"rounds": last.number}
+        story = f"its privacy budget is spent, after {last.number} of {spec.rounds} rounds"
+        tx.tell("notice", f"job {job.name}: {story}", job=job.name, number=last.number)
+
+
+def _remaining(
+    tx: Transaction, job: JobRow, row: RoundRow, delivered: set[str]
+) -> budgets.Remaining:
+    if not (spent := spent_devices(tx.session, job)):
+        return budgets.Remaining(0, 0, 0)
+    able = set(queries.fleet_of(tx.session, job)) - spent | delivered
+    lately = queries.usable_by(job).where(col(DeviceRow.expected_by) >= tx.now - row.deadline)
+    present = able.intersection(tx.session.exec(lately)) | delivered
+    return budgets.Remaining(len(present), len(able - present), len(spent))
