@@ -15,6 +15,14 @@ from emberfl_aggregator.store.tables import (
 )
 from emberfl_shared.wire.privacy import Spent
 
+# These lie in the task's code, which is the same on every device.
+UNFIT = ("private_batch_norm", "private_loss", "private_task")
+
+
+def is_untrained(job: JobRow) -> bool:
+    """Once a device has trained it on a budget, no other may fail the job by calling it unfit."""
+    return bool(queries.spec_of(job).privacy.epsilon) and not job.epsilon_spent
+
 
 def covers(job: JobRow, row: RoundRow) -> bool:
     """Whether that round trains on a budget."""
