@@ -13,6 +13,7 @@ from pydantic import Field, TypeAdapter
 
 from emberfl_agent.task_sources import Origin
 from emberfl_shared.fields import Label, Message
+from emberfl_shared.privacy_budget import Budget
 from emberfl_shared.wire.conditions import Processor
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.job_updates import JobStart
@@ -57,6 +58,8 @@ class Work(Message):
     may_be_inexact: bool = False  # if the GPU has no deterministic kernel for an operation
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
     allow_reproducible: bool = True
+    ledger: Path | None = None  # of the device's `PrivacyLedger`; None if it cannot keep one
+    life_budget: Budget | None = None
     watch: Watch | None = None
     build_base: str | None = (
         None  # Only put these frozen tensors in the spool, if model() has them.

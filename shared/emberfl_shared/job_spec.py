@@ -226,10 +226,10 @@ class JobSpec(Settings):
     def _fits_its_privacy(self) -> "JobSpec":
         if self.quarantine and not protects_nothing(self.privacy):
             raise ValueError("quarantine needs each device's label checks, which [privacy] hides")
-        if self.privacy.epsilon and (self.statistics or self.only == "describe"):
+        if self.privacy.epsilon and (self.only == "describe" or self.pools_anew):
             raise ValueError(
                 "pooled statistics are not noised, so epsilon cannot cover them; put the figures "
-                "that the task needs under [params]"
+                "that the task needs under [params], as `emberfl job init --from-fleet` does"
             )
         if not self.masked:
             return self

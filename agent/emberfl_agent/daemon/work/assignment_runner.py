@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from emberfl_agent import owner_demands
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.daemon.work import failure_policy, fetching
@@ -29,6 +30,7 @@ from emberfl_shared.system.logs import event
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.conditions import Concerns
 from emberfl_shared.wire.job_updates import JobStart
+from emberfl_shared.wire.privacy import protects_nothing
 from emberfl_shared.wire.protocol import (
     Assignment,
     ErrorKind,
@@ -113,7 +115,9 @@ class AssignmentRunner:
             if renew or pause is None:
                 await self._device.supervisor.close()
             if pause is None:
-                return await self._put("failure", Failure(error=failed.error, data=failed.data))
+                # What is wrong with its data is a statistic of them.
+                data = failed.data if protects_nothing(self.assignment.recipe.privacy) else None
+                return await self._put("failure", Failure(error=failed.error, data=data))
             self._retry_at = time.monotonic() + pause
             if pause:
                 self.error = failed.error
@@ -131,6 +135,11 @@ class AssignmentRunner:
         return False
 
     async def _try_once(self) -> Failed | None:
+        owner = self._device.settings
+        if refused := owner_demands.refusal(
+            owner.privacy, owner.allow_reproducible, self.assignment
+        ):
+            return Failed(error=refused.kind, detail=refused.why)
         try:
             with self._device.faults.working():
                 outcome = await asyncio.to_thread(self._folder.result) or await self._train()
@@ -175,7 +184,9 @@ class AssignmentRunner:
             may_be_inexact=not self.assignment.recipe.reproducible,
             threads=device.settings.threads,
             min_samples=device.settings.min_samples,
-            allow_reproducible=device.settings.allow_reproducible,
+            allow_reproducible=device.settings.allow_reproducible is not False,
+            ledger=device.ledger,
+            life_budget=device.settings.privacy.budget,
         )
         asking = asyncio.create_task(self._asker.run())
         self._asking_trainer = True
