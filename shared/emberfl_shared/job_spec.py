@@ -226,7 +226,9 @@ class JobSpec(Settings):
     def _fits_its_privacy(self) -> "JobSpec":
         if self.quarantine and not protects_nothing(self.privacy):
             raise ValueError("quarantine needs each device's label checks, which [privacy] hides")
-        if self.privacy.epsilon and (self.only == "describe" or self.pools_anew):
+        inherits = self.statistics is True and self.initial_weights
+        pools = self.only == "describe" or (self.statistics and not inherits)
+        if self.privacy.epsilon and pools:
             raise ValueError(
                 "pooled statistics are not noised, so epsilon cannot cover them; put the figures "
                 "that the task needs under [params], as `emberfl job init --from-fleet` does"
