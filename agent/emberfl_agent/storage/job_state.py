@@ -24,7 +24,6 @@ class JobState:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.current = path / "current"
 
     def stage(self, part: Part, assignment: str, update: str, chunks: Iterable[Chunk]) -> None:
         write_by_hash(self.path, f"{part}-{assignment}-{update}-", chunks)

@@ -15,6 +15,7 @@ from emberfl_agent.trainer.loop import Learner
 from emberfl_agent.trainer.models import read_models
 from emberfl_agent.trainer.scoring.evaluation import check_labels, evaluate
 from emberfl_agent.trainer.seeding import Key, secret_for, seed_for_data
+from emberfl_agent.trainer.unsupported import checked_dataset
 from emberfl_agent.trainer_messages import Report, Work
 from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.layout import averaged, checkpointed, having, kept, layout_sha256, local
@@ -89,12 +90,13 @@ class Attempt:
     def dataset(self, task: Task) -> Dataset:
         seed_for_data(self.recipe.seed, self.work.device)
         with reading_data():
-            return task.dataset(self.work.source.data)
+            return checked_dataset(task.dataset(self.work.source.data))
 
     def validation_dataset(self, task: Task) -> Dataset | None:
         seed_for_data(self.recipe.seed, self.work.device)
         with reading_data():
-            return task.validation_dataset(self.work.source.data)
+            held_out = task.validation_dataset(self.work.source.data)
+            return None if held_out is None else checked_dataset(held_out, "validation_dataset")
 
     def score(self, learner: Learner) -> Evaluation | None:
         at_most = self.assignment.evaluation_samples
