@@ -109,7 +109,9 @@ class Extended:
 
 @dataclass(frozen=True)
 class Forced:
-    """The operator wants the round closed with the updates that it has."""
+    """The round is to close with the updates that it has."""
+
+    reason: str = "the operator closed it"
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ def advance(round_: Round, event: Event, now: float) -> tuple[Round, list[Effect
     enough = updates >= (rules.close_at or rules.cohort) and not any(w.insists for w in waits)
     all_answered = bool(round_.places) and not (tally["working"] or tally["silent"] or waits)
     if isinstance(event, Forced):
-        return _close(round_, "the operator closed it")
+        return _close(round_, event.reason)
     if overdue and rules.second_call and not (round_.overtime or enough or all_answered):
         return _second_call(round_, now)
     if updates >= rules.quorum and (enough or overdue or all_answered):

@@ -75,6 +75,14 @@ def score(number: int, evaluations: Mapping[str, Evaluation], fleet: Iterable[st
     )
 
 
+def without_devices(scores: Scores) -> Scores:
+    """Under [privacy]. Noise may have taken the accuracy out of its range."""
+    metrics = dict(scores.metrics)
+    if "accuracy" in metrics:
+        metrics["accuracy"] = min(max(metrics["accuracy"], 0.0), 1.0)
+    return scores.model_copy(update={"metrics": metrics, "devices": {}, "worst": None})
+
+
 def _means(reports: Sequence[Evaluation], no_means: set[str]) -> dict[str, float]:
     total = sum(report.samples for report in reports)
     means = {

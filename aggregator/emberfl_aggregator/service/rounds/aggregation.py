@@ -19,7 +19,7 @@ from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.rounds import deliveries, quarantine, round_driver, scores
+from emberfl_aggregator.service.rounds import budgets, deliveries, quarantine, round_driver, scores
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.transfers import uploads
@@ -126,6 +126,7 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
             tx.tell("notice", f"job {job.name}: {outcome.notice}", job=job.name, number=row.number)
         scores.record(tx, current, counted, pooled)
         round_driver.sweep(tx)  # Other jobs have waited longer for these devices.
+        budgets.end_training_if_spent(tx, job, current)
         driver.open_round(StoredJob(tx, job, current), row.number + 1)
 
 

@@ -13,6 +13,7 @@ from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.rounds import (
     assignments,
+    budgets,
     conditions,
     planning,
     quarantine,
@@ -113,10 +114,16 @@ def accept_failure(
             job = tx.session.get_one(JobRow, assignment.job)
             conditions.hear_failure(tx.session.get_one(DeviceRow, device), job, failure)
             assignment.result = {"error": failure.error}
+            if failure.error == "budget_spent":
+                budgets.hear(tx, assignment, None)
             fail(tx, assignment, ERROR_MEANINGS[failure.error])
             row = queries.round_of(tx.session, assignment)
             if failure.error == "diverged" and row.state == "open" and _hopeless(tx, row):
                 round_driver.fail_job(tx, row, f"round {row.number}: {assignment.problem}")
+            elif (
+                failure.error in budgets.UNFIT and row.state == "open" and budgets.is_untrained(job)
+            ):
+                round_driver.fail_job(tx, row, ERROR_MEANINGS[failure.error])
     if failure.error == "damaged_spool":  # It may be our copy that is damaged.
         aggregator.models.drop_packed(assignment.job)
 
@@ -155,6 +162,8 @@ def _deliver(
     tx: Transaction, assignment: AssignmentRow, result: Result, summary: Summary | None
 ) -> None:
     assignment.result = result.model_dump(mode="json", exclude_defaults=True)
+    if result.spent:
+        budgets.hear(tx, assignment, result.spent)
     device = tx.session.get_one(DeviceRow, assignment.device)
     device.error = assignment.problem = None
     participant = queries.participant_in(tx.session, assignment.job, assignment.device)
@@ -164,7 +173,7 @@ def _deliver(
         assignment.summary = summary.model_dump()
         job = tx.session.get_one(JobRow, assignment.job)
         conditions.hear_training(device, job, result.concerns)
-        assignment.step = job.spec["steps"]
+        assignment.step = planning.record_steps(tx, assignment, participant, result.steps)
         if assignment.start is None:  # It had finished before it said that it had begun.
             began = tx.now - assignment.step * (result.step_seconds or 0)
             assignments.mark(assignment, "start", max(began, assignment.assigned_at), 0)

@@ -7,7 +7,7 @@ from emberfl_aggregator.decisions.orchestration import driver, liveness
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.rounds import round_clock, task_versions
+from emberfl_aggregator.service.rounds import budgets, round_clock, task_versions
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 
@@ -38,10 +38,13 @@ def sweep(tx: Transaction, *, forgive: bool = False, only_wanting: bool = False)
     for row in rows:  # First, as each job also looks at the others' work.
         round_clock.forgive_outage(tx, row, however_short=forgive)
     for row in rows:
+        stored = tx.session.get_one(JobRow, row.job)
         if row.wanting:
-            task_versions.adopt_mended(tx, tx.session.get_one(JobRow, row.job), row)
+            task_versions.adopt_mended(tx, stored, row)
         job = StoredJob.of(tx, row)
         driver.drive(job, liveness.look(job))
+        if row.state == "open" and row.wanting and budgets.cannot_reach_quorum(tx, stored, row):
+            _close_without_quorum(tx, stored, row)
 
 
 def refit_quorums(tx: Transaction) -> None:
@@ -68,3 +71,16 @@ def drop(tx: Transaction, row: RoundRow, why: str) -> None:
         round_clock.forgive_outage(tx, row)
     row.closed_at, tx.chores = tx.now, True
     driver.drop(StoredJob.of(tx, row), why)
+
+
+def _close_without_quorum(tx: Transaction, job: JobRow, row: RoundRow) -> None:
+    """The devices that it would need have spent their privacy budgets."""
+    counted = queries.counted_in(tx.session, job.name, row.number)
+    if len(counted) >= queries.spec_of(job).least_updates:
+        drive(tx, row, rounds.Forced("the other devices' privacy budgets are spent"))
+        return
+    drop(tx, row, "the privacy budget is spent")
+    row.model, row.updates = row.base_model, 0
+    driver.close(StoredJob(tx, job, row))
+    budgets.end_training(tx, job, row)
+    driver.open_round(StoredJob(tx, job, row), row.number + 1)

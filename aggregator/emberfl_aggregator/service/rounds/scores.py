@@ -26,7 +26,8 @@ def pool(
     }
     if not evaluations:
         return None
-    return scoring.score(row.number - 1, evaluations, session.exec(queries.eligible_for(job)).all())
+    found = scoring.score(row.number - 1, evaluations, session.exec(queries.eligible_for(job)))
+    return scoring.without_devices(found) if queries.spec_of(job).privacy.epsilon else found
 
 
 def record(

@@ -16,6 +16,7 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.service.rounds import (
     assigning,
+    budgets,
     fault_history,
     liveness,
     open_work,
@@ -38,19 +39,22 @@ class StoredFleet:
 
     def size(self, kind: Kind) -> int:
         """A device whose code is edited in mid-job still counts, or the rest would go on alone."""
-        if (roster := self.roster()) is not None:
+        if (roster := self._roster_for(kind)) is not None:
             return len(roster)
         job = self._job
         names = set(queries.fleet_of(self._session, job, barred_too=kind.asks_everyone))
         known = queries.eligible_for(job).join(ParticipantRow)
         in_model = known.where(ParticipantRow.job == job.name, ParticipantRow.counted > 0)
         allowed = in_model.where(queries.IS_USABLE, ~col(ParticipantRow.barred))
-        return len(names.union(self._session.exec(allowed)))
+        return len(names.union(self._session.exec(allowed)) - self._spent(kind))
 
     def work_seconds(self) -> list[float | None]:
         return liveness.work_seconds(self._session, self._job)
 
     def roster(self) -> list[str] | None:
+        return self._roster_for(KINDS[self._latest().kind])
+
+    def _roster_for(self, kind: Kind) -> list[str] | None:
         """One that lacks an extra for now, or is edited after taking part, is waited for."""
         job = self._job
         if job.roster is None:
@@ -59,9 +63,8 @@ class StoredFleet:
             ParticipantRow.job == job.name, ParticipantRow.asked > 0
         )
         belongs = queries.has_its_code(job) | col(DeviceRow.name).in_(took_part)
-        return sorted(
-            self._session.exec(queries.eligible_for(job).where(queries.IS_USABLE, belongs))
-        )
+        found = self._session.exec(queries.eligible_for(job).where(queries.IS_USABLE, belongs))
+        return sorted(set(found) - self._spent(kind))
 
     def assignable(self, names: Collection[str]) -> set[str]:
         return set(self._session.exec(self._willing())).intersection(names)
@@ -109,6 +112,10 @@ class StoredFleet:
             names &= set(self._session.exec(usable.where(DeviceRow.expected_by >= self._tx.now)))
         return names
 
+    def _spent(self, kind: Kind) -> set[str]:
+        """With their privacy budgets spent they train no more, but still score."""
+        return budgets.spent_devices(self._session, self._job) if kind.trains else set()
+
     def _is_online(self) -> ColumnElement[bool]:
         return (col(DeviceRow.expected_by) >= self._tx.now) & col(DeviceRow.pause).is_(None)
 
@@ -122,9 +129,9 @@ class StoredFleet:
         job, now = self._job, self._tx.now
         if KINDS[self._latest().kind].asks_everyone:
             return queries.usable_by(job, barred_too=True)
-        resting = select(ParticipantRow.device).where(
-            ParticipantRow.job == job.name,
-            ParticipantRow.rests_until > now,
-            ParticipantRow.rests_until <= now + schedule.LONGEST_REST,  # The clock may go back.
+        until = col(ParticipantRow.rests_until)
+        rests = (until > now) & (until <= now + schedule.LONGEST_REST)  # The clock may go back.
+        unwilling = select(ParticipantRow.device).where(
+            ParticipantRow.job == job.name, rests | col(ParticipantRow.budget_spent)
         )
-        return queries.usable_by(job).where(col(DeviceRow.name).not_in(resting))
+        return queries.usable_by(job).where(col(DeviceRow.name).not_in(unwilling))
