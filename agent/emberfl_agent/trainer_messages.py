@@ -98,6 +98,8 @@ class Inspected(Message):
     digest: str | None
     origin: Origin | None
     needs: list[str] = Field(default_factory=list)  # of an agent, for the hooks that it uses
+    # The later methods that it has, and whether each takes the hook's arguments.
+    hooks: dict[str, bool] = Field(default_factory=dict)
 
 
 class Outdated(Message):
