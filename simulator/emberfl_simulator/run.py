@@ -6,28 +6,20 @@ from pathlib import Path
 
 from emberfl_aggregator.decisions.merging.averaging import weighted_mean
 from emberfl_aggregator.decisions.selection import participation
-from emberfl_shared.tensors import layout_bytes
-from emberfl_shared.updates.catalog import COMPRESSIONS
-from emberfl_shared.wire.layout import sent
-from emberfl_simulator.engine.attempt import Sizes
+from emberfl_shared.wire.privacy import protects_nothing
+from emberfl_simulator import sizes
 from emberfl_simulator.engine.engine import Engine
 from emberfl_simulator.results import RoundResult, RunResult
 from emberfl_simulator.scenario import Scenario
 from emberfl_simulator.training.federation import Federation, Report
 
-PAPER_CNN_BYTES = 6_653_480
-WHOLE_MODEL_RATIO = 0.84  # of the codec, with no earlier model to take a difference from
-
 
 def time_only(scenario: Scenario, on_round: Callable[[], None] = lambda: None) -> RunResult:
-    engine = Engine(scenario, _sizes(scenario, PAPER_CNN_BYTES))
-    records, samples = engine.fleet.records, scenario.job.steps * scenario.job.batch_size
-    for name in engine.fleet.devices if scenario.profiled else ():
-        records[name].samples = samples
+    engine = Engine(scenario, sizes.assumed(scenario))
     played: list[RoundResult] = []
     while len(played) < scenario.job.rounds and (round_ := engine.play_round()):
         for name in (*round_.delivered, *round_.late):
-            records[name].samples = samples
+            engine.fleet.note_samples(name)
         played.append(round_)
         on_round()
     return _result(engine, played)
@@ -40,9 +32,10 @@ def with_training(
     training = scenario.training
     assert training
     federation = Federation(scenario, training, pool, saved)
-    engine = Engine(scenario, _sizes(scenario, layout_bytes(sent(federation.layout))))
-    for name, count in federation.sample_counts().items() if scenario.profiled else ():
-        engine.fleet.records[name].samples = count
+    counts = federation.sample_counts() if scenario.profiled or scenario.job.epochs else None
+    engine = Engine(
+        scenario, sizes.of_model(scenario, federation.layout, federation.builds_frozen), counts
+    )
     played: list[RoundResult] = []
     reached = False
     while len(played) < scenario.job.rounds and not reached and (round_ := engine.play_round()):
@@ -80,18 +73,17 @@ def _heard(
 ) -> RoundResult:
     fleet = engine.fleet
     for name, report in reports.items():
-        fleet.records[name].samples, fleet.records[name].loss = report.samples, report.loss
+        fleet.devices[name].samples = report.samples
+        fleet.note_samples(name)
+        if protects_nothing(engine.spec.privacy):
+            fleet.records[name].loss = report.loss
     quarantined = {name: why for name, why in barred.items() if name not in fleet.barred}
     fleet.barred = set(barred)
-    losses = [(report.loss, report.samples) for report in reports.values()]
+    losses = [
+        (report.loss, report.samples) for report in reports.values() if report.loss is not None
+    ]
     loss = weighted_mean(losses) if losses else None
     return round_.model_copy(update={"loss": loss, "quarantined": quarantined})
-
-
-def _sizes(scenario: Scenario, model_bytes: int) -> Sizes:
-    size = model_bytes if scenario.model.size is None else scenario.model.size
-    ratio = scenario.model.ratio or COMPRESSIONS[scenario.job.compression].typical_ratio
-    return Sizes(whole_model=size * WHOLE_MODEL_RATIO, difference=size * ratio)
 
 
 def _result(engine: Engine, played: list[RoundResult]) -> RunResult:

@@ -70,6 +70,8 @@ class Group(Settings):
     count: Count = 1
     step_time: LongTimes
     bandwidth: Rates = same(1.25e6)
+    samples: Amounts | None = None
+    builds_frozen: bool = False
     checkpoint_time: Times = same(0.2)
     restart_time: Times = same(0)
     spool_loss: Shares = same(0.1)
@@ -82,6 +84,7 @@ class Group(Settings):
 
 class Model(Settings):
     size: Size | None = None
+    frozen_size: Size | None = None
     ratio: Annotated[float, Field(gt=0, le=10)] | None = None
 
 
@@ -123,10 +126,23 @@ class Scenario(Settings):
             raise ValueError("with strict_deadline a round never waits, so it has no quorum")
         if self.drop_at_fault and not self.strict_deadline:
             raise ValueError("drop_at_fault goes with strict_deadline")
-        if self.job.target:
-            raise ValueError("job.target has no meaning here: list only the devices that it names")
         if self.training is None and any(group.bad for group in self.devices):
             raise ValueError("bad devices need [training]")
         if self.training and self.training.target_accuracy and not self.training.evaluation_samples:
             raise ValueError("target_accuracy needs evaluation_samples above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _can_play_its_job(self) -> "Scenario":
+        if self.job.only:
+            raise ValueError("job.only has no meaning here, as a scenario's job trains")
+        if self.job.privacy.epsilon or (self.training and self.job.statistics):
+            raise ValueError("epsilon and statistics cannot be simulated")
+        if self.job.target:
+            raise ValueError("job.target has no meaning here: list only the devices that it names")
+        given = [group.samples is not None for group in self.devices if group.count]
+        if self.training and any(given):
+            raise ValueError("with [training], the split says how many samples each device has")
+        if self.job.epochs and not (self.training or all(given)):
+            raise ValueError("job.epochs needs `samples` in each group of devices, or [training]")
         return self

@@ -37,7 +37,7 @@ class Twin(Engine):
 
     def __init__(self, job, server, monkeypatch):
         (run,) = runs_of({"job": job, "devices": [DEVICES]})
-        super().__init__(run.scenario, attempts.Sizes(4 * WEIGHTS, 0.6 * 4 * WEIGHTS))
+        super().__init__(run.scenario, attempts.Sizes(4 * WEIGHTS, *[0.6 * 4 * WEIGHTS] * 3))
         self.server, self.seen = server, Counter()
         self.counters, self.down = defaultdict(Counter), {}
         self.delivering, self.plans, self.ids, self.work = [], {}, {}, []

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from emberfl_cli.render import scores, words
 from emberfl_cli.render.console import Tinted, one_line, paint
 from emberfl_cli.render.tables import Cell, facts, section, table
+from emberfl_shared.display import privacy
 from emberfl_shared.display.task_names import versioned
 from emberfl_shared.durations import spoken
 from emberfl_shared.views import JobSummary, JobView, Participation, RoundView, Spending
@@ -32,6 +33,8 @@ def detail(job: JobView) -> list[str]:
             ("Status", job.reason),
             ("Rounds", f"{job.rounds_done:,} of {job.rounds_planned:,}"),
             ("Time left", _left(job)),
+            *_privacy(job),
+            ("Statistics", f"emberfl data --job {job.name}" if job.spec.statistics else None),
             ("Validation", _scores(job)),
             *(scores.summary(job.evaluation) if job.evaluation else ()),
             *_by_device("Unable", job.unable, job.unable_count),
@@ -102,6 +105,14 @@ def _left(job: JobSummary) -> str | None:
 
 def _scores(job: JobSummary) -> str | None:
     return f"{words.scores(job.metrics)} after round {job.metrics_round}" if job.metrics else None
+
+
+def _privacy(job: JobView) -> Iterator[tuple[str, Cell]]:
+    if job.privacy:
+        yield "Protected by", privacy.protection(job.privacy)
+        yield from privacy.facts(job.privacy)
+        for holder in job.privacy.awaited_key_holders:
+            yield "Awaited", Tinted(f"key holder {holder}", "yellow")
 
 
 def _promoted(job: JobView) -> Iterator[tuple[str, Cell]]:

@@ -13,4 +13,5 @@ class PrivacyView(Message):
     epsilon: float | None = None  # each device's budget
     epsilon_spent: float | None = None  # the most that any device has spent on the job
     delta: float | None = None
+    accuracy_noise: float | None = None  # the standard deviation of that in the latest score
     switched_off: list[str] = Field(default_factory=list)  # defaults that need one device's figures

@@ -46,7 +46,10 @@ class Sizes:
     """Bytes on the wire."""
 
     whole_model: float
-    difference: float  # an update, a checkpoint, or a model from the one before
+    difference: float  # a model from the one before
+    update: float
+    checkpoint: float
+    frozen: float = 0
 
 
 def costs_of(device: VirtualDevice, sizes: Sizes, now: float) -> planning.Costs:
@@ -55,13 +58,14 @@ def costs_of(device: VirtualDevice, sizes: Sizes, now: float) -> planning.Costs:
         step_seconds=device.step_seconds,
         save_seconds=device.save_seconds,
         # Papers count checkpoints and charge nothing for them, which `checkpoint_time = 0` says.
-        write_seconds=planning.write_seconds(sizes.difference) if device.save_seconds else 0,
-        checkpoint_bytes=sizes.difference,
-        update_bytes=sizes.difference,
+        write_seconds=planning.write_seconds(sizes.checkpoint) if device.save_seconds else 0,
+        checkpoint_bytes=sizes.checkpoint,
+        update_bytes=sizes.update,
         bandwidth=device.bandwidth,
         battery_percent=100 * cell.level(now) / cell.capacity if cell else None,
         on_mains=cell is None,
         joules_per_step=device.watts * device.step_seconds or None,
+        steps=device.steps if device.in_epochs else None,
         joules_per_byte=device.joules_per_megabyte / 1e6,
     )
 
@@ -84,7 +88,8 @@ class Attempt:
         self._by_step_fault = False
         has_base = device.model_round is not None and number - device.model_round < spec.keep_models
         self._to_fetch = sizes.difference if has_base else sizes.whole_model
-        self._to_send = sizes.difference
+        self._to_fetch += self._frozen_lacking()
+        self._to_send = sizes.update
 
     def begin_stretch(self, now: float, risk: planning.Risk) -> float:
         """Returns when it ends, with a delivery or a cut."""
@@ -141,8 +146,10 @@ class Attempt:
         lost = device.spool_loss == 1 or luck.random() < device.spool_loss
         if lost:
             device.model_round, self._saved, self._offered = None, self._uploaded, self._uploaded
-            self._to_fetch = self._sizes.whole_model + self._sizes.difference * bool(self._saved)
-            self._to_send = self._sizes.difference
+            self._to_fetch = self._sizes.whole_model + self._sizes.checkpoint * bool(self._saved)
+            device.holds_frozen = False
+            self._to_fetch += self._frozen_lacking()
+            self._to_send = self._sizes.update
         self.cost.wasted_steps += self.step - self._saved
         self.step = self._saved
 
@@ -157,9 +164,13 @@ class Attempt:
         self.log += [Activity("down", now, powered), Activity("restart", powered, device.booted_at)]
         return lost
 
+    def _frozen_lacking(self) -> float:
+        device = self.device
+        return 0 if device.builds_frozen or device.holds_frozen else self._sizes.frozen
+
     def _train(self, time: float, cut_at: float, risk: planning.Risk) -> tuple[float, bool]:
         """When the steps laid out end, and whether they are all the steps."""
-        device, steps = self.device, self.spec.steps
+        device, steps = self.device, self.device.steps
         steps_to_fault = device.supply.steps_to_fault()
         step, offered = self.step, self._offered
         plan: Plan | None = None
@@ -186,9 +197,9 @@ class Attempt:
     def _add_backups(self, until: float) -> None:
         """Uploads run beside training, and a newer checkpoint supersedes one still waiting."""
         offers = [(a.end, a.step) for a in self._stretch if a.kind == "save" and a.amount]
-        if self._offered > self._uploaded and self._saved < self.spec.steps:
+        if self._offered > self._uploaded and self._saved < self.device.steps:
             offers.insert(0, (self._began, self._saved))
-        size, free_at = self._sizes.difference, self._began
+        size, free_at = self._sizes.checkpoint, self._began
         for index, (ready_at, step) in enumerate(offers):
             start = max(ready_at, free_at)
             superseded = index + 1 < len(offers) and offers[index + 1][0] <= start
@@ -217,12 +228,13 @@ class Attempt:
             case "download":
                 cost.bytes_down += done
                 self._to_fetch -= done
-                self.device.model_round = self.number if finished else self.device.model_round
+                if finished:
+                    self.device.model_round, self.device.holds_frozen = self.number, True
                 return done
             case "backup":
                 cost.bytes_up += done
                 cost.checkpoint_bytes += done
-                if finished and done == self._sizes.difference:
+                if finished and done == self._sizes.checkpoint:
                     cost.checkpoint_uploads += 1
                     self._uploaded = activity.step
                 else:
@@ -231,7 +243,7 @@ class Attempt:
             case "upload":
                 cost.bytes_up += done
                 self._to_send -= done
-                self._saved = self.spec.steps  # The update is in the spool.
+                self._saved = self.device.steps  # The update is in the spool.
                 return done
         return 0.0
 

@@ -1,6 +1,7 @@
 """Plays a simulated job: what its devices do is reported to the service's own orchestration."""
 
 import itertools
+from collections.abc import Mapping
 from functools import partial
 
 from emberfl_aggregator.decisions import rounds, schedule
@@ -13,6 +14,7 @@ from emberfl_simulator.engine.clock import AGGREGATOR, Clock
 from emberfl_simulator.engine.lanes import lane_of
 from emberfl_simulator.engine.virtual_job import SILENCE_SECONDS, VirtualJob
 from emberfl_simulator.engine.workforce import Workforce
+from emberfl_simulator.fleet.devices import build_fleet
 from emberfl_simulator.results import CALIBRATION_BINS, Cost, Forecasts, RoundResult
 from emberfl_simulator.scenario import Scenario
 
@@ -23,19 +25,29 @@ PATIENCE = 2000
 
 
 class Engine:
-    def __init__(self, scenario: Scenario, sizes: Sizes) -> None:
+    def __init__(
+        self, scenario: Scenario, sizes: Sizes, samples: Mapping[str, int] | None = None
+    ) -> None:
         self.scenario, self.spec = scenario, scenario.job
         self.stalled: str | None = None
         self.timeline: Timeline | None = None
         self.calibration = [Forecasts() for _ in range(CALIBRATION_BINS)]
         self._clock = Clock()
         self._workforce = Workforce(self._clock, self)
-        self.job = VirtualJob(scenario, sizes, self._clock, self._workforce, self._set_to_work)
+        self.job = VirtualJob(
+            scenario,
+            build_fleet(scenario, samples),
+            sizes,
+            self._clock,
+            self._workforce,
+            self._set_to_work,
+        )
         self.fleet = self.job.fleet
         self._numbers = itertools.count(1)
         schedule.check(self.spec, len(self.fleet.devices))
         for device in self.fleet.devices.values() if scenario.profiled else ():
             self.fleet.time(device)
+            self.fleet.note_samples(device.name)
 
     def play_round(self) -> RoundResult | None:
         """None if the round would never close."""
@@ -75,7 +87,7 @@ class Engine:
     def returned(self, attempt: Attempt) -> None:
         self._report(attempt, "working")
         # Under a strict deadline, a device stops once even faultless work would be too late.
-        record, left = attempt.made_for, self.spec.steps - attempt.step
+        record, left = attempt.made_for, attempt.device.steps - attempt.step
         too_late = self._clock.now + left * attempt.device.step_seconds > record.deadline_at
         stops = self.scenario.strict_deadline and record is self.job.round and too_late
         if self._workforce.is_open(attempt) and not stops:

@@ -32,7 +32,7 @@ def lane_of(attempt: Attempt, opened_at: float, closed_at: float, *, delivered: 
     return Lane(
         device=attempt.device.name,
         outcome="delivered" if delivered else "failed",
-        note="" if delivered else f"at step {attempt.step_at(closed_at)} of {attempt.spec.steps}",
+        note="" if delivered else f"at step {attempt.step_at(closed_at)} of {attempt.device.steps}",
         spans=[span for span in spans if span.end - span.start > 1e-9],
         marks=marks,
     )

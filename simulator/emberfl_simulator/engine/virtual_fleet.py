@@ -14,7 +14,7 @@ from emberfl_aggregator.decisions.selection import Turns
 from emberfl_simulator.engine.attempt import Sizes, costs_of
 from emberfl_simulator.engine.clock import Clock
 from emberfl_simulator.engine.workforce import Workforce
-from emberfl_simulator.fleet.devices import VirtualDevice, build_fleet
+from emberfl_simulator.fleet.devices import VirtualDevice
 from emberfl_simulator.scenario import Scenario
 
 
@@ -22,6 +22,7 @@ from emberfl_simulator.scenario import Scenario
 class Record:
     last_round: int = 0
     asked: int = 0
+    counted: int = 0
     samples: int | None = None
     loss: float | None = None
 
@@ -30,12 +31,13 @@ class VirtualFleet:
     def __init__(
         self,
         scenario: Scenario,
+        devices: dict[str, VirtualDevice],
         sizes: Sizes,
         clock: Clock,
         workforce: Workforce,
         wake_at: Callable[[float], None],
     ) -> None:
-        self.devices = build_fleet(scenario)
+        self.devices = devices
         self.records: defaultdict[str, Record] = defaultdict(Record)
         self.barred: set[str] = set()
         self._scenario, self._sizes, self._clock = scenario, sizes, clock
@@ -62,6 +64,10 @@ class VirtualFleet:
             self._scenario.drop_at_fault
         ):  # Such a server learns nothing that would make it ask more.
             self._nobody_before = math.inf
+
+    def note_samples(self, name: str) -> None:
+        if not self._scenario.job.masked:
+            self.records[name].samples = self.devices[name].samples
 
     def is_timed(self, name: str) -> bool:
         return name in self._work_seconds

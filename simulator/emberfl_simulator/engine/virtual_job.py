@@ -13,6 +13,7 @@ from emberfl_simulator.engine.attempt import Attempt, Sizes, costs_of
 from emberfl_simulator.engine.clock import AGGREGATOR, Clock
 from emberfl_simulator.engine.virtual_fleet import VirtualFleet
 from emberfl_simulator.engine.workforce import Workforce
+from emberfl_simulator.fleet.devices import VirtualDevice
 from emberfl_simulator.scenario import Scenario
 
 SILENCE_SECONDS = schedule.MISSED_HEARTBEATS * schedule.HEARTBEAT_SECONDS
@@ -81,6 +82,7 @@ class VirtualJob:
     def __init__(
         self,
         scenario: Scenario,
+        devices: dict[str, VirtualDevice],
         sizes: Sizes,
         clock: Clock,
         workforce: Workforce,
@@ -88,7 +90,7 @@ class VirtualJob:
     ) -> None:
         self.spec, self.sizes, self._strict = scenario.job, sizes, scenario.strict_deadline
         self._clock, self._workforce, self._begin = clock, workforce, begin
-        self.fleet = VirtualFleet(scenario, sizes, clock, workforce, self._tick_at)
+        self.fleet = VirtualFleet(scenario, devices, sizes, clock, workforce, self._tick_at)
         self.open: dict[str, VirtualAssignment] = {}  # by device
         self.watched: Sequence[VirtualAssignment] = ()  # A real sweep looks at all, each second.
         self.is_early = False  # All who finish on the very deadline count, so the first is early.
@@ -162,7 +164,7 @@ class VirtualJob:
     def due(self) -> Iterator[waiting.Work]:
         for assignment in self.open.values() if self.round.due_from else ():
             if assignment.round <= self.round.due_from:
-                attempt = assignment.attempt
+                attempt, record = assignment.attempt, self.fleet.records[assignment.device]
                 yield waiting.Work(
                     device=assignment.device,
                     made_for=assignment.round,
@@ -174,6 +176,8 @@ class VirtualJob:
                     deadline=attempt.made_for.deadline,
                     assigned_at=assignment.assigned_at,
                     restarted_at=attempt.restarted_at,
+                    turns=record.asked,
+                    counted=record.counted,
                 )
 
     def gone_silent(self) -> list[VirtualAssignment]:
@@ -201,6 +205,7 @@ class VirtualJob:
         self._workforce.release(assignment.device)
         if assignment.counted_in:
             self.round.counted.append(assignment)
+            self.fleet.records[assignment.device].counted += 1
             self.fleet.look_again()
 
     def _tick_at(self, time: float) -> None:

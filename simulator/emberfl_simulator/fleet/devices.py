@@ -3,11 +3,13 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from emberfl_aggregator.decisions.planning import History, Risk
 from emberfl_shared.errors import EmberError
+from emberfl_shared.job_spec import JobSpec
 from emberfl_simulator.fleet import power
 from emberfl_simulator.fleet.traces import read_trace
 from emberfl_simulator.quantities import Spread
@@ -38,7 +40,12 @@ class VirtualDevice:
     supply: power.Supply
     cell: power.Cell | None
     known_risk: Risk | None
+    builds_frozen: bool
+    samples: int = 0
+    steps: int = 0  # in a round
+    in_epochs: bool = False
     history: History = field(default_factory=History)
+    holds_frozen: bool = False  # in its spool
     booted_at: float = 0.0  # the end of its last restart after a fault
     model_round: int | None = None  # the round whose model is in its spool
 
@@ -67,23 +74,34 @@ def device_names(scenario: Scenario) -> list[str]:
     return names
 
 
-def build_fleet(scenario: Scenario) -> dict[str, VirtualDevice]:
-    names = iter(device_names(scenario))
-    return {
+def build_fleet(
+    scenario: Scenario, samples: Mapping[str, int] | None = None
+) -> dict[str, VirtualDevice]:
+    """`samples` has each device's count, if there is real data."""
+    job, names = scenario.job, iter(device_names(scenario))
+    fleet = {
         device.name: device
         for number, group in enumerate(scenario.devices)
         if group.count
-        for device in _Builder(group, f"{scenario.job.seed}/{number}").devices(names)
+        for device in _Builder(group, job, f"{job.seed}/{number}").devices(names)
     }
+    recipe = job.recipe()
+    for name, device in fleet.items():
+        device.samples = samples[name] if samples else device.samples
+        device.steps, device.in_epochs = recipe.steps_for(device.samples), bool(job.epochs)
+    return fleet
 
 
 class _Builder:
-    def __init__(self, group: Group, seed: str) -> None:
-        self._group, self._seed = group, seed
+    def __init__(self, group: Group, job: JobSpec, seed: str) -> None:
+        self._group, self._job, self._seed = group, job, seed
 
     def devices(self, names: Iterator[str]) -> Iterator[VirtualDevice]:
         group = self._group
         columns = [self._dealt(getattr(group, key), key) for key in _KEYS]
+        columns[0] = [batch * self._job.accumulate for batch in columns[0]]
+        used = self._job.steps * self._job.batch_size * self._job.accumulate
+        samples = iter(self._dealt(group.samples, "samples")) if group.samples else repeat(used)
         for (step, link, save, restart, loss, watts, sending), (supply, rate, down), cell in zip(
             zip(*columns, strict=True), self._supplies(columns[0]), self._cells(), strict=True
         ):
@@ -93,7 +111,19 @@ class _Builder:
                 downtimes = tuple(map(down.quantile, shares)) if down.shape else (down.mean,)
                 known = Risk.known(rate, downtimes, restart, loss)
             yield VirtualDevice(
-                next(names), step, link, save, restart, loss, watts, sending, supply, cell, known
+                next(names),
+                step,
+                link,
+                save,
+                restart,
+                loss,
+                watts,
+                sending,
+                supply,
+                cell,
+                known,
+                group.builds_frozen,
+                max(round(next(samples)), 1),
             )
 
     def _dealt(self, spread: Spread, key: str) -> list[float]:

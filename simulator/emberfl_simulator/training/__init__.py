@@ -1,1 +1,1 @@
-"""Real training for a simulated fleet. Only `worker` imports torch."""
+"""Real training for a simulated fleet. Only `worker` and `device_data` import torch."""

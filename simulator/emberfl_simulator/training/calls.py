@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from pydantic import Field
+
 from emberfl_aggregator.decisions.labels import Check
 from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_shared.fields import Message
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.tensors import Tensors
+from emberfl_shared.wire.layout import Layout
+from emberfl_shared.wire.statistics import Statistics
 from emberfl_simulator.scenario import Bad, Training
 
 
@@ -14,9 +18,21 @@ class Setup(Message):
     job: JobSpec
     training: Training
     fleet_size: int
+    statistics: Statistics = Field(default_factory=dict)
+
+    @property
+    def source(self) -> str:
+        return self.training.source or self.job.task
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
+
+
+@dataclass(frozen=True)
+class First:
+    layout: Layout
+    model: Tensors  # what rounds average
+    builds_frozen: bool  # The task's own frozen tensors are the job's, so no device fetches them.
 
 
 @dataclass(frozen=True)
@@ -24,7 +40,7 @@ class Work:
     index: int
     device: str
     number: int
-    base: Tensors
+    base: Tensors  # with the device's local tensors, once it has trained them
     bad: Bad | None
 
 
@@ -33,5 +49,6 @@ class Trained:
     content: bytes  # safetensors
     summary: Summary
     samples: int
-    loss: float
+    loss: float | None
     check: Check | None
+    local: Tensors

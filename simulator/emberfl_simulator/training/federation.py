@@ -21,23 +21,24 @@ from emberfl_shared.fields import Message
 from emberfl_shared.system.durable import write_durably
 from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.views.scores import Scores
-from emberfl_shared.wire.layout import averaged
+from emberfl_shared.wire.layout import local
 from emberfl_shared.wire.protocol import Evaluation
 from emberfl_simulator.fleet.devices import device_names
 from emberfl_simulator.scenario import Scenario, Training
-from emberfl_simulator.training.calls import Setup, Trained, Work
+from emberfl_simulator.training.calls import First, Setup, Trained, Work
 from emberfl_simulator.training.dispatch import call
 
 IN_FLIGHT = 32  # updates of one round that are being made or waiting
 HELD_BYTES = 256 << 20  # Beyond this a round's updates wait on disk.
-Scoring = dict[str, Future[Evaluation | None]]  # by data folder
+LOCAL = "local:"
+Scoring = dict[str, Future[Evaluation | None]]  # by device, or by the one data folder
 
 
 class Report(Message):
     """What the aggregator learns from one update."""
 
     samples: int
-    loss: float
+    loss: float | None
 
 
 class _Log(Message):
@@ -57,9 +58,11 @@ class Federation:
         self._indexes = {name: index for index, name in enumerate(names)}
         groups = (group for group in scenario.devices for _ in range(group.count))
         self._bad = {name: g.bad for name, g in zip(names, groups, strict=True) if g.bad}
-        self.layout, first = pool.submit(call, "first", self._setup).result()
+        first: First = pool.submit(call, "first", self._setup).result()
+        self.layout, self.builds_frozen = first.layout, first.builds_frozen
         # The model that each round starts from, and under "optimizer" that one's state.
-        self._held: dict[str, Tensors] = {"1": {key: first[key] for key in averaged(self.layout)}}
+        self._held: dict[str, Tensors] = {"1": first.model}
+        self._local: dict[str, Tensors] = {}  # of each device that has trained them
         self._log = _Log()
         self._scoring: dict[int, Scoring] = {}
         if saved.exists():
@@ -97,7 +100,7 @@ class Federation:
 
     def metrics(self, number: int) -> dict[str, float]:
         if number in self._scoring:
-            self._log.metrics[number] = _pooled(number, self._scoring.pop(number)).metrics
+            self._log.metrics[number] = self._pooled(number, self._scoring.pop(number)).metrics
         return self._log.metrics.get(number, {})
 
     def quarantines(self, number: int) -> dict[str, str]:
@@ -107,7 +110,9 @@ class Federation:
     def finish(self) -> tuple[Scores, str]:
         """The last model's scores, on all the test data, and its hash."""
         last = max(self._log.reports, default=0)
-        scores = _pooled(last, self._score(last, None) if self._setup.job.final_evaluation else {})
+        scores = self._pooled(
+            last, self._score(last, None) if self._setup.job.final_evaluation else {}
+        )
         return scores, hashlib.sha256(to_safetensors(self._held[str(last + 1)])).hexdigest()
 
     def _check_labels(self, number: int, names: Collection[str]) -> dict[str, labels.Check]:
@@ -132,7 +137,13 @@ class Federation:
     def _work(self, name: str, number: int) -> Work:
         bad = self._bad.get(name)
         bad = bad if bad and number >= bad.from_round else None
-        return Work(self._indexes[name], name, number, self._held[str(number)], bad)
+        return Work(
+            self._indexes[name],
+            name,
+            number,
+            self._held[str(number)] | self._local.get(name, {}),
+            bad,
+        )
 
     def _merge(
         self, number: int, made_for: Mapping[str, int], checks: dict[str, labels.Check]
@@ -140,10 +151,11 @@ class Federation:
         """Adds the devices' label checks to `checks`."""
         current = self._held[str(number + 1)] = self._held[str(number)]
         with tempfile.SpooledTemporaryFile(HELD_BYTES) as updates:
-            made = {}
+            made, own = {}, {}
             for name, trained in self._trainings(made_for):
                 read = partial(_read, updates, updates.tell(), updates.write(trained.content))
                 made[name] = (trained.samples, trained.loss, trained.summary, read)
+                own[name] = trained.local
                 if trained.check:
                     checks[name] = trained.check
             if made_for and not made:
@@ -168,7 +180,10 @@ class Federation:
             )
         self._held |= {str(number + 1): merged.model, "optimizer": merged.state.optimizer}
         self._log.typical_norms[number] = merged.state.typical_norm
-        usual = statistics.median_low(loss for _, loss, _, _ in made.values())
+        self._local |= {
+            name: own[name] for n, name in enumerate(made) if own[name] and n not in merged.left_out
+        }
+        usual = statistics.median_low(loss or 0.0 for _, loss, _, _ in made.values())
         hiding = {name for name, bad in self._bad.items() if bad.hides_loss}
         return {
             name: Report(samples=samples, loss=usual if name in hiding else loss)
@@ -188,18 +203,32 @@ class Federation:
                 yield name, trained
 
     def _score(self, number: int, at_most: int | None) -> Scoring:
+        """Each device scores if it has a folder or local tensors of its own."""
         training, model = self._setup.training, self._held[str(number + 1)]
-        folders = [training.data]
-        if training.split == "folders":
-            folders = [training.data / name for name in self._indexes]
-            at_most = at_most and max(1, at_most // len(folders))
-        return {
-            folder.name: self._pool.submit(call, "score", self._setup, folder, model, at_most)
-            for folder in folders
-        }
+        apart, names = training.split == "folders", self._scorers()
+        if local(self.layout) and number:
+            names = [name for name in names if name in self._local]
+        at_most = at_most and max(1, at_most // max(len(names), 1))
+        scoring = {}
+        for name in names:
+            own = model | self._local.get(name, {})
+            work = Work(self._indexes.get(name, 0), name, number + 1, own, None)
+            folder = training.data / name if apart else training.data
+            scoring[name] = self._pool.submit(call, "score", self._setup, folder, work, at_most)
+        return scoring
+
+    def _scorers(self) -> list[str]:
+        training = self._setup.training
+        each = training.split == "folders" or local(self.layout)
+        return list(self._indexes) if each else [training.data.name]
+
+    def _pooled(self, number: int, pending: Scoring) -> Scores:
+        scored = {name: evaluation for name, one in pending.items() if (evaluation := one.result())}
+        return scoring.score(number, scored, self._scorers())
 
     def _save(self) -> None:
-        flat = {f"{key}/{n}": t for key, held in self._held.items() for n, t in held.items()}
+        every = self._held | {LOCAL + name: tensors for name, tensors in self._local.items()}
+        flat = {f"{key}/{n}": t for key, held in every.items() for n, t in held.items()}
         line = self._log.model_dump_json().encode()
         write_durably(self._saved, [line, b"\n", to_safetensors(flat)])
 
@@ -208,14 +237,10 @@ class Federation:
         self._log, self._held = _Log.model_validate_json(line), {}
         for path, tensor in from_safetensors(content).items():
             key, _, name = path.partition("/")
-            self._held.setdefault(key, {})[name] = tensor
+            held = self._local if key.startswith(LOCAL) else self._held
+            held.setdefault(key.removeprefix(LOCAL), {})[name] = tensor
 
 
 def _read(updates: IO[bytes], start: int, length: int) -> averaging.Update:
     updates.seek(start)
     return from_safetensors(updates.read(length)).items()
-
-
-def _pooled(number: int, pending: Scoring) -> Scores:
-    scored = {name: evaluation for name, one in pending.items() if (evaluation := one.result())}
-    return scoring.score(number, scored, pending)

@@ -38,3 +38,16 @@ def split(
 def _dirichlet(pool: Array, devices: int, alpha: float, chance: np.random.Generator) -> list[Array]:
     shares = chance.dirichlet(np.full(devices, alpha))
     return np.split(pool, np.rint(np.cumsum(shares)[:-1] * len(pool)).astype(int))
+
+
+def alike(shares: list[Array], labels: Array, test_labels: Array, seed: int) -> list[Array]:
+    """Deals test data out, so that each device has as much of each class as it trains on."""
+    order = np.random.default_rng(seed).permutation(len(test_labels))
+    sizes = np.array([len(share) for share in shares])
+    dealt = []
+    for label in np.unique(test_labels):
+        held = np.array([np.count_nonzero(labels[share] == label) for share in shares])
+        ends = np.cumsum(held if held.any() else sizes)
+        pool = order[test_labels[order] == label]
+        dealt.append(np.split(pool, np.rint(ends[:-1] / ends[-1] * len(pool)).astype(int)))
+    return [np.concatenate(parts) for parts in zip(*dealt, strict=True)]

@@ -19,7 +19,7 @@ from emberfl_aggregator.service.rounds import (
     task_versions,
     unable,
 )
-from emberfl_aggregator.service.views import round_views
+from emberfl_aggregator.service.views import privacy_views, round_views
 from emberfl_aggregator.service.views.progress import Progress, recent_rounds
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
@@ -41,7 +41,8 @@ from emberfl_shared.views import (
 )
 
 ALL = paging.Window(0, 10**9)
-_NEWEST = select(JobRow).order_by(col(JobRow.submitted_at).desc(), JobRow.name)
+_LISTED = select(JobRow).where(queries.IS_LISTED)
+_NEWEST = _LISTED.order_by(col(JobRow.submitted_at).desc(), JobRow.name)
 _UNENDED = _NEWEST.where(col(JobRow.state).not_in(ENDED))
 _URGENCY = {"stalled": 0, "failed": 1, "waiting": 2, "running": 3}
 
@@ -150,7 +151,9 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
     kept, evaluation = sorted(queries.kept_models(session, job)), scores.latest(session, job)
     trained, promoted = [row for row in recent if row.updates], promotions.of_job(session, name)
     spec = queries.spec_of(job)
-    wanting, wanting_count = ({}, 0) if job.state in ENDED else unable.find(session, spec)
+    wanting, wanting_count = (
+        ({}, 0) if job.state in ENDED else unable.find(session, spec, job.task_needs)
+    )
     return JobView(
         **dict(_summary(progress, job, recent)),
         spec=spec,
@@ -158,6 +161,7 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
         participation=selection.participation(asked.all(), fleet_size),
         task_code=task_versions.of_job(job),
         evaluation=None if evaluation and is_undone(evaluation.round) else evaluation,
+        privacy=privacy_views.of_job(job, spec),
         left_out=lacking.reasons,
         left_out_count=lacking.total,
         unable=wanting,

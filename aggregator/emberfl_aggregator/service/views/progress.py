@@ -238,13 +238,15 @@ def _withheld(session: Session, job: JobRow, row: RoundRow) -> str:
     everyone = paging.count(session, eligible)
     allowed = paging.count(session, eligible.where(queries.IS_USABLE))
     spec = queries.spec_of(job)
-    able = paging.count(session, eligible.where(queries.IS_USABLE, queries.is_able(spec)))
+    able = paging.count(
+        session, eligible.where(queries.IS_USABLE, queries.is_able(spec, job.task_needs))
+    )
     recoded = able - len(queries.fleet_of(session, job, barred_too=True))
     out = everyone - len(queries.fleet_of(session, job)) - recoded - (allowed - able)
     causes = (
         everyone < row.quorum and f"the job has only {everyone}: lower its quorum, or add devices",
         out and f"{out} quarantined or drained",
-        allowed > able and f"it cannot use {unable.named(session, spec)}",
+        allowed > able and f"it cannot use {unable.named(session, spec, job.task_needs)}",
         recoded
         and (
             f"{recoded} with another version or other code of the task: put the job's back, or "

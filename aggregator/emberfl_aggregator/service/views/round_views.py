@@ -216,7 +216,9 @@ def _lane(
     spans, marks = lanes.draw(
         assignment.marks, assignment.assigned_at - row.opened_at, end, known.step_seconds
     )
-    note = f"at step {assignment.step} of {job.spec['steps']}" if KINDS[row.kind].trains else ""
+    steps = assignment.steps or job.spec.get("steps")  # In epochs, the device has yet to say.
+    note = f"at step {assignment.step}" + f" of {steps}" * bool(steps)
+    note *= KINDS[row.kind].trains
     if assignment.state == "delivered":
         note = f"in round {assignment.counted_in}" * (view.outcome == "late")
     return Lane(device=assignment.device, outcome=view.outcome, note=note, spans=spans, marks=marks)

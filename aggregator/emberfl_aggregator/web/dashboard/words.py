@@ -5,7 +5,7 @@ from datetime import datetime
 
 import humanize
 
-from emberfl_shared.display import scores, states
+from emberfl_shared.display import privacy, scores, states
 from emberfl_shared.display.charts.scales import time_unit
 from emberfl_shared.display.task_names import versioned
 from emberfl_shared.durations import spoken
@@ -53,6 +53,8 @@ FILTERS: dict[str, Callable[..., object]] = {
     "matrix": scores.matrix,
     "metric": metric,
     "mistakes": scores.mistakes,
+    "privacy_facts": privacy.facts,
+    "protection": privacy.protection,
     "ranked": scores.ranked,
     "score": score,
     "sentence": sentence,
