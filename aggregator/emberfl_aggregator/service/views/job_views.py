@@ -151,6 +151,7 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
     kept, evaluation = sorted(queries.kept_models(session, job)), scores.latest(session, job)
     trained, promoted = [row for row in recent if row.updates], promotions.of_job(session, name)
     spec = queries.spec_of(job)
+    evaluation = None if evaluation and is_undone(evaluation.round) else evaluation
     wanting, wanting_count = (
         ({}, 0) if job.state in ENDED else unable.find(session, spec, job.task_needs)
     )
@@ -160,7 +161,7 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
         spent=spent_by(session, name),
         participation=selection.participation(asked.all(), fleet_size),
         task_code=task_versions.of_job(job),
-        evaluation=None if evaluation and is_undone(evaluation.round) else evaluation,
+        evaluation=privacy_views.fleet_only(spec, evaluation),
         privacy=privacy_views.of_job(job, spec),
         left_out=lacking.reasons,
         left_out_count=lacking.total,

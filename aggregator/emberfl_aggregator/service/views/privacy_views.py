@@ -3,6 +3,7 @@
 from emberfl_aggregator.store.tables import JobRow
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views.privacy import PrivacyView
+from emberfl_shared.views.scores import Scores
 from emberfl_shared.wire.privacy import protects_nothing
 
 
@@ -18,3 +19,10 @@ def of_job(job: JobRow, spec: JobSpec) -> PrivacyView | None:
         delta=privacy.epsilon and privacy.delta,
         switched_off=spec.switched_off,
     )
+
+
+def fleet_only(spec: JobSpec, scores: Scores | None) -> Scores | None:
+    """Under [privacy], no view has one device's score."""
+    if scores is None or protects_nothing(spec.privacy):
+        return scores
+    return scores.model_copy(update={"devices": {}, "worst": None})
