@@ -1,8 +1,8 @@
 """Carries what a head has learned over to a model with other classes. A class is a row."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.tensors import Array
 from emberfl_shared.wire.layout import Layout
 
-CLASSES = "classes"  # the key in a job's [params], and in a file's metadata
+CLASSES = "classes"  # the key in a job's [params]
 BUILT_IN_HEAD = "fc"
 _MOST_NAMED = 10
 
@@ -32,23 +32,15 @@ class RowMap:
         return np.concatenate([tensor, mean])[rows]
 
 
-def names_in(params: Mapping[str, object]) -> Names:
+def names_in(
+    task: str, params: Mapping[str, Any], statistics: Mapping[str, Any] | None
+) -> list[str] | None:
+    """A job's classes, in the order of its head's rows, if it names them."""
     listed = params.get(CLASSES)
     if not isinstance(listed, list) or not all(isinstance(name, str | int) for name in listed):
         return None
     names = [str(name) for name in listed]
     return names if names and len(set(names)) == len(names) else None
-
-
-def as_metadata(names: Names) -> dict[str, str]:
-    return {CLASSES: json.dumps(list(names))} if names else {}
-
-
-def from_metadata(metadata: Mapping[str, str]) -> Names:
-    try:
-        return names_in({CLASSES: json.loads(metadata.get(CLASSES, "null"))})
-    except (ValueError, RecursionError):  # Another program may use the key in its own way.
-        return None
 
 
 def row_map(earlier: Shapes, layout: Layout, before: Names, after: Names) -> RowMap:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.safetensors_header import MAX_DIMENSIONS as MAX_DIMENSIONS
-from emberfl_shared.safetensors_header import read_header, write_header
+from emberfl_shared.safetensors_header import Header, read_header, write_header
 from emberfl_shared.wire.layout import Layout
 
 Array = NDArray[Any]
@@ -37,6 +37,11 @@ def dtype_named(name: str) -> np.dtype[Any]:
             f"tensors of type {name!r} are not supported; use one of {', '.join(_DTYPE_OF_NAME)}"
         )
     return _DTYPE_OF_NAME[name]
+
+
+def code_of(dtype: np.dtype[Any]) -> str:
+    """What safetensors calls it."""
+    return _CODE_OF_DTYPE[dtype]
 
 
 def is_float(array_or_dtype: Array | np.dtype[Any]) -> bool:
@@ -91,18 +96,28 @@ def safetensors_chunks(
 
 def from_safetensors(content: bytes | memoryview) -> Tensors:
     """The tensors by sorted name, as read-only views of `content`: nothing is copied."""
-    entries, _, start = read_header(content)
-    data = np.frombuffer(content, np.uint8)[start:]
-    tensors, offset = {}, 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+    data = np.frombuffer(content, np.uint8)
+    places = places_in(read_header(content), data.size)
+    return {
+        name: data[start:end].view(dtype).reshape(shape)
+        for name, (dtype, shape, start, end) in places.items()
+    }
+
+
+def places_in(
+    header: Header, length: int
+) -> dict[str, tuple[np.dtype[Any], tuple[int, ...], int, int]]:
+    """By sorted name, each tensor's type, shape, start and end in a file of that length."""
+    places, offset = {}, 0
+    for name, entry in sorted(header.entries.items(), key=lambda item: item[1].data_offsets):
         dtype = _DTYPE_OF_CODE.get(entry.dtype)
         if dtype is None:
             raise BadBlobError(f"tensor {name!r} has the unsupported type {entry.dtype!r}")
         end = offset + tensor_bytes(dtype, entry.shape)
-        if entry.data_offsets != (offset, end) or end > data.size:
+        if entry.data_offsets != (offset, end) or header.length + end > length:
             raise BadBlobError(f"the safetensors file is cut short or damaged at tensor {name!r}")
-        tensors[name] = data[offset:end].view(dtype).reshape(entry.shape)
+        places[name] = (dtype, entry.shape, header.length + offset, header.length + end)
         offset = end
-    if offset != data.size:
+    if header.length + offset != length:
         raise BadBlobError("the safetensors file has extra bytes after its last tensor")
-    return dict(sorted(tensors.items()))
+    return dict(sorted(places.items()))

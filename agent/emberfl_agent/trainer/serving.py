@@ -47,12 +47,16 @@ def answer(request: Request, send: Callable[[Report], None]) -> Report:
         if isinstance(request, Inspect):
             return inspected(request.task)
         torch_version.require_supported()
+        from emberfl_agent.trainer import bases
         from emberfl_agent.trainer.accelerator import chosen_device
         from emberfl_agent.trainer.work import carry_out
 
         if isinstance(request, Probe):
             with chosen_device("auto", send):
                 return Stopped()
+        if request[0].build_base:
+            bases.build(*request, send)
+            return Stopped()
         return Finished(result=carry_out(*request, send))
     except StopRequestedError:
         return Stopped()

@@ -1,21 +1,26 @@
-"""A job's models, each a safetensors blob named by its hash, and their packed forms."""
+"""Models, each a safetensors blob named by its hash, and their packed forms.
+
+A job's frozen tensors are a base, which jobs share and which is never loaded.
+"""
 
 import hashlib
 import threading
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache, partial
 
 from pydantic import TypeAdapter
 
 from emberfl_aggregator.store.blobs import BlobStore, read
 from emberfl_shared import codec
 from emberfl_shared.errors import BadBlobError
+from emberfl_shared.lazy_tensors import LazyTensors, file_of, tensors_in
 from emberfl_shared.system.durable import sha256_of
 from emberfl_shared.tensors import Tensors, from_safetensors, safetensors_chunks
 from emberfl_shared.wire.layout import Layout, TensorSpec, layout_sha256
 
 # Beside the model in use, the one before stays in memory for differences if it is this small.
 SPARE_BYTES = 64 << 20
+BASES = "bases"
 _LAYOUT = TypeAdapter(dict[str, TensorSpec])
 
 
@@ -31,6 +36,32 @@ class ModelStore:
         self._blobs.put(model_key(job, sha256), safetensors_chunks(tensors))
         return sha256
 
+    def save_lazily(
+        self, job: str, tensors: LazyTensors, metadata: Mapping[str, str] | None = None
+    ) -> str:
+        sha256 = sha256_of(file_of(tensors, metadata))
+        self._blobs.put(model_key(job, sha256), file_of(tensors, metadata))
+        return sha256
+
+    def save_base(self, tensors: LazyTensors) -> str:
+        sha256 = sha256_of(file_of(tensors))
+        self._blobs.put(base_key(sha256), file_of(tensors))
+        return sha256
+
+    def open(self, job: str, sha256: str) -> tuple[LazyTensors, dict[str, str]]:
+        """With its metadata."""
+        return self._open(model_key(job, sha256))
+
+    def open_base(self, sha256: str) -> LazyTensors:
+        return self._open(base_key(sha256))[0]
+
+    def verified_size(self, key: str) -> int:
+        """Of a model or a base. It is read once through, and raises BadBlobError if damaged."""
+        sha256 = key[-64:]
+        if sha256_of(self._blobs.stream(key)) != sha256:
+            raise BadBlobError(f"the stored model {sha256[:12]} is damaged")
+        return self._blobs.size(key) or 0
+
     def load(self, job: str, sha256: str) -> Tensors:
         with self._loading:
             tensors = self._loaded.pop((job, sha256), None)
@@ -40,13 +71,16 @@ class ModelStore:
 
     def read(self, job: str, sha256: str) -> Tensors:
         """Past the cache."""
+        return from_safetensors(self.content(job, sha256))
+
+    def content(self, job: str, sha256: str) -> memoryview:
         content, digest = bytearray(), hashlib.sha256()
         for chunk in self._blobs.stream(model_key(job, sha256)):
             content += chunk
             digest.update(chunk)
         if digest.hexdigest() != sha256:
             raise BadBlobError(f"the stored model {sha256[:12]} of job {job!r} is damaged")
-        return from_safetensors(memoryview(content).toreadonly())
+        return memoryview(content).toreadonly()
 
     def unload(self, job: str) -> None:
         with self._loading:
@@ -59,36 +93,59 @@ class ModelStore:
 
     def packed(self, job: str, sha256: str, base: str | None) -> tuple[str, int]:
         """The key and size of this model as a difference from `base`, made on first use."""
-        key = f"{model_key(job, sha256)}.from-{base or 'nothing'}"
-        if (size := self._blobs.size(key)) is None:
-            with self._packing:
-                if self._blobs.size(key) is None:
-                    earlier = self.load(job, base) if base else {}
-                    self._blobs.put(key, codec.encode(self.load(job, sha256), earlier))
-        return key, size or self._blobs.size(key) or 0
+
+        def encoded() -> Iterable[bytes]:
+            earlier = self.load(job, base) if base else {}
+            return codec.encode(self.load(job, sha256), earlier)
+
+        return self._made_once(f"{model_key(job, sha256)}.from-{base or 'nothing'}", encoded)
+
+    def packed_base(self, key: str) -> tuple[str, int]:
+        return self._made_once(
+            f"{key}.from-nothing", lambda: codec.encode_lazily(self._open(key)[0])
+        )
 
     def drop_packed(self, job: str) -> None:
-        for name in self._blobs.children(f"jobs/{job}/models"):
-            if "." in name:
-                self._blobs.delete(model_key(job, name))
+        for folder in (models_folder(job), BASES):
+            for name in self._blobs.children(folder):
+                if "." in name:
+                    self._blobs.delete(f"{folder}/{name}")
 
     def unneeded(
-        self, job: str, models: Collection[str], downloadable: Collection[str]
+        self, folder: str, models: Collection[str], downloadable: Collection[str]
     ) -> list[str]:
-        """The keys of all but these."""
-        names = (name.partition(".") for name in self._blobs.children(f"jobs/{job}/models"))
+        """The keys of all in that folder but these."""
+        names = (name.partition(".") for name in self._blobs.children(folder))
         return [
-            model_key(job, sha256 + dot + packed)
+            f"{folder}/{sha256}{dot}{packed}"
             for sha256, dot, packed in names
             if sha256 not in (downloadable if packed else models)
         ]
+
+    def _open(self, key: str) -> tuple[LazyTensors, dict[str, str]]:
+        return tensors_in(partial(self._blobs.stream, key), self.verified_size(key))
+
+    def _made_once(self, key: str, make: Callable[[], Iterable[bytes]]) -> tuple[str, int]:
+        if (size := self._blobs.size(key)) is None:
+            with self._packing:
+                if self._blobs.size(key) is None:
+                    self._blobs.put(key, make())
+        return key, size or self._blobs.size(key) or 0
 
     def _layout(self, job: str, sha256: str) -> Layout:
         return _LAYOUT.validate_json(read(self._blobs, layout_key(job, sha256)))
 
 
+def models_folder(job: str) -> str:
+    return f"jobs/{job}/models"
+
+
 def model_key(job: str, name: str) -> str:
-    return f"jobs/{job}/models/{name}"
+    return f"{models_folder(job)}/{name}"
+
+
+def base_key(sha256: str) -> str:
+    return f"{BASES}/{sha256}"
 
 
 def layout_key(job: str, sha256: str) -> str:

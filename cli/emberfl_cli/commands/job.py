@@ -211,10 +211,15 @@ def history(name: str, as_json: bool) -> None:
 @job_argument
 @click.option("-o", "--output", type=NEW_FILE, required=True)
 @round_option
+@click.option("--trainable", is_flag=True, help="Leave out the frozen tensors.")
 @json_option
-def export(name: str, output: Path, number: int | None, as_json: bool) -> None:
+def export(name: str, output: Path, number: int | None, trainable: bool, as_json: bool) -> None:
     """Write the model as a safetensors file. It loads with load_state_dict."""
-    connect().export(name, output, number)
+
+    def waiting(why: str) -> None:
+        say(f"Waiting: {why}.", "yellow")
+
+    connect().export(name, output, number, trainable=trainable, on_wait=waiting)
     file = click.format_filename(output)
     if as_json:
         return print_json({"file": file, "sha256": sha256_of(read_chunks(output))})

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.net.link import RefusedError
+from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.storage.spool import SpooledCheckpoint, WorkFolder, is_intact, named_hash
-from emberfl_agent.trainer_messages import Packed
+from emberfl_agent.trainer_messages import Failed, Packed, TaskSource, Work
 from emberfl_shared.system.durable import read_chunks, sha256_of
+from emberfl_shared.system.logs import event
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.protocol import Assignment
 
@@ -18,11 +20,53 @@ log = logging.getLogger(__name__)
 _NO_FAULT_OF_THE_FILE = (errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
+async def build_base(device: DaemonContext, assignment: Assignment) -> Failed | None:
+    """Has the trainer try to build frozen tensors that the spool lacks, before they are fetched."""
+    if (sha256 := assignment.frozen) is None:
+        return None
+    device.spool.keep_base(sha256)
+    path = device.spool.model_path(sha256)
+    if any(path.parent.glob(f"{sha256}*")):  # It is here, or had to be fetched and is on its way.
+        return None
+    return await ask_to_build(device, device.supervisor, assignment, sha256)
+
+
+async def ask_to_build(
+    device: DaemonContext, supervisor: Supervisor, assignment: Assignment, sha256: str
+) -> Failed | None:
+    """Afterwards the spool holds these frozen tensors, if the task's `model()` makes them."""
+    task = device.settings.tasks.get(assignment.recipe.task)
+    if task is None:
+        return None
+    seeded = {"kind": "initialize", "model": None, "frozen": None, "local_start": None}
+    work = Work(
+        assignment=assignment.model_copy(update=seeded),
+        device=device.name,
+        source=TaskSource(task=task.source, data=task.data),
+        spool=device.spool.path,
+        job_state=device.job_states.folder_of(assignment.job),
+        sealing_secret=device.identity.sealing_secret,
+        packed=[],
+        threads=device.settings.threads,
+        build_base=sha256,
+    )
+    last = [report async for report in supervisor.ask(work)][-1]
+    if isinstance(last, Failed):
+        return last
+    if device.spool.model_path(sha256).exists():
+        name, text = "base_built", "built the frozen tensors"
+    else:
+        name, text = "base_differs", "model() gives other frozen tensors than the job's"
+    log.info("%s: %s", assignment.job, text, extra=event(name, job=assignment.job))
+    return None
+
+
 async def fetch_models(device: DaemonContext, assignment: Assignment) -> list[Packed]:
     """Returns the downloads, which the trainer unpacks and verifies."""
     spool, packed = device.spool, []
     bases = [base for base in assignment.bases if spool.model_path(base).exists()]
-    for sha256, base in ((assignment.frozen, None), (assignment.model, next(iter(bases), None))):
+    wanted = {assignment.frozen: None, assignment.local_start: None}
+    for sha256, base in (*wanted.items(), (assignment.model, next(iter(bases), None))):
         if sha256 and not spool.model_path(sha256).exists():
             packed.append(await _fetch_model(device, assignment, sha256, base))
     return packed

@@ -1,34 +1,26 @@
-"""Whole models going in and out: the operator's initial weights, and exports."""
+"""A job's kept models, and the files that are exported from them."""
 
-import hashlib
 import re
+from collections.abc import Iterator
+from functools import partial
 
 from sqlmodel import Session
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.jobs import bases
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.store.blobs import read
 from emberfl_aggregator.store.tables import JobRow
-from emberfl_shared.errors import BadBlobError, EmberError
+from emberfl_shared.errors import EmberError
+from emberfl_shared.safetensors_header import write_header
+from emberfl_shared.splicing import Source, Spliced
+from emberfl_shared.statistics import model_notes
+from emberfl_shared.system.durable import READ_BYTES
 from emberfl_shared.tensors import Tensors, from_safetensors
 
 INBOX = "inbox"
 INBOX_SECONDS = 3600.0
-
-
-def receive(aggregator: Aggregator, sha256: str, content: bytes) -> None:
-    """Hold a safetensors file for an hour, for a job that is about to be submitted."""
-    if hashlib.sha256(content).hexdigest() != sha256:
-        raise EmberError("the weights do not match their SHA-256")
-    try:
-        if not (tensors := from_safetensors(content)):
-            raise EmberError("initial_weights holds no tensors")
-        if any("\0" in name for name in tensors):
-            raise EmberError("initial_weights has a NUL character in a tensor's name")
-    except BadBlobError as error:
-        raise EmberError(f"initial_weights must be a safetensors file: {error}") from None
-    aggregator.blobs.put(f"{INBOX}/{sha256}", content)
 
 
 def named(aggregator: Aggregator, reference: str) -> Tensors:
@@ -60,12 +52,47 @@ def kept_model(session: Session, job: JobRow, round_number: int | None) -> tuple
     return number, kept[number]
 
 
-def whole_model(aggregator: Aggregator, name: str, round_number: int | None) -> tuple[int, Tensors]:
-    """Its round, and every tensor of the task's state_dict, tied and frozen ones included."""
+def metadata(job: JobRow) -> dict[str, str]:
+    return model_notes.metadata(job.task, job.spec["params"], job.statistics)
+
+
+def export_file(
+    aggregator: Aggregator, name: str, round_number: int | None, *, trainable: bool = False
+) -> Spliced:
     with aggregator.database.read() as session:
         job = queries.job_named(session, name)
-        number, sha256 = kept_model(session, job, round_number)
-    models = aggregator.models
-    tensors = models.load(name, sha256) | (models.load(name, job.frozen) if job.frozen else {})
-    layout = models.layout(name, job.layout_sha256)
-    return number, {key: tensors[spec.tied_to or key] for key, spec in layout.items()}
+        _, model = kept_model(session, job, round_number)
+    return assemble(aggregator, job, model, trainable=trainable)
+
+
+def assemble(
+    aggregator: Aggregator, job: JobRow, model: str, *, trainable: bool = False
+) -> Spliced:
+    """Every tensor of the task's state_dict, tied ones included, or all but the frozen ones.
+
+    Local tensors are as the job began with them. Raises if the base has yet to arrive.
+    """
+    # These are held, as a round that closes while the file is being sent may have them collected.
+    parts = [aggregator.models.content(job.name, part) for part in (model, job.local_start) if part]
+    notes, _ = write_header({}, metadata(job))
+    sources: list[Source] = [partial(_from_memory, part) for part in (memoryview(notes), *parts)]
+    if job.frozen and not trainable:
+        with aggregator.database.read() as session:
+            bases.require_stored(session, job, aggregator.clock())
+        with bases.reading(aggregator, job):
+            aggregator.models.verified_size(bases.key(job))
+        sources.append(partial(aggregator.blobs.stream, bases.key(job)))
+    layout = aggregator.models.layout(job.name, job.layout_sha256)
+    wanted = {n: spec for n, spec in layout.items() if not (trainable and spec.traits.kept)}
+    return Spliced(sources, {name: spec.tied_to or name for name, spec in wanted.items()})
+
+
+def _from_memory(content: memoryview, start: int) -> Iterator[bytes]:
+    return (bytes(content[at : at + READ_BYTES]) for at in range(start, len(content), READ_BYTES))
+
+
+def whole_model(aggregator: Aggregator, name: str, round_number: int | None) -> tuple[int, Tensors]:
+    with aggregator.database.read() as session:
+        job = queries.job_named(session, name)
+        number, model = kept_model(session, job, round_number)
+    return number, from_safetensors(b"".join(assemble(aggregator, job, model).stream()))

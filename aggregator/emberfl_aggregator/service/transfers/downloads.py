@@ -2,7 +2,8 @@
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_aggregator.service.jobs import bases
+from emberfl_aggregator.service.refusals import BusyError, NotFoundError
 from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.transfers import uploads
 from emberfl_aggregator.service.transfers.uploads import Upload
@@ -17,13 +18,26 @@ def model(
         assignment = queries.open_assignment(session, device, assignment_id)
         job = session.get_one(JobRow, assignment.job)
         row = queries.round_of(session, assignment)
-        if sha256 not in (job.frozen, row.base_model):
+        if sha256 not in (job.frozen, job.local_start, row.base_model):
             raise NotFoundError("the assignment has no such model")
         if base is not None and base not in queries.kept_models(session, job).values():
             raise NotFoundError("that base model is not kept")
+        is_awaited = sha256 == job.frozen and not bases.is_stored(session, job)
+    if is_awaited:
+        if assignment.problem != bases.NOT_YET:
+            with aggregator.transaction() as tx:
+                queries.open_assignment(tx.session, device, assignment_id).problem = bases.NOT_YET
+        raise BusyError(bases.NOT_YET)
     with showing_store_faults(aggregator, row):
-        packed = Piece(MAIN, *aggregator.models.packed(job.name, sha256, base))
-    return StoredBytes(aggregator.uploads, [packed])
+        if sha256 == job.frozen:
+            with bases.reading(aggregator, job):
+                packed = aggregator.models.packed_base(bases.key(job))
+        else:
+            packed = aggregator.models.packed(job.name, sha256, base)
+    if assignment.problem == bases.NOT_YET:
+        with aggregator.transaction() as tx:
+            queries.open_assignment(tx.session, device, assignment_id).problem = None
+    return StoredBytes(aggregator.uploads, [Piece(MAIN, *packed)])
 
 
 def checkpoint(aggregator: Aggregator, upload: Upload) -> StoredBytes:

@@ -47,17 +47,18 @@ class Segment:
 def create(aggregator: Aggregator, upload: Upload, length: int, *, is_checkpoint: bool) -> int:
     """Begin an upload, or find it again. Returns its offset."""
     with aggregator.transaction() as tx:
-        assignment = queries.open_assignment(tx.session, upload.device, upload.assignment)
+        assignment = queries.own_assignment(tx.session, upload.device, upload.assignment)
+        is_base = _require_wanted(tx.session, assignment, upload)
         if known := tx.session.get(UploadRow, (upload.assignment, upload.sha256)):
             if known.length != length:
                 raise ConflictError(f"this upload was begun with a length of {known.length}")
             return known.offset
-        model_bytes = tx.session.get_one(JobRow, assignment.job).changing_bytes
+        model_bytes = 0 if is_base else tx.session.get_one(JobRow, assignment.job).changing_bytes
         limit = SIZE_ALLOWANCE + (SIZE_FACTOR * model_bytes or MAX_MODEL_BYTES)
         if length > limit:
             raise TooLargeError(f"an upload for this job is at most {humanize.naturalsize(limit)}")
         # A device sends one thing at a time, so any other unfinished upload is abandoned.
-        spent = forget_all_but(tx, assignment.id, assignment.checkpoint)
+        spent = [] if is_base else forget_all_but(tx, assignment.id, assignment.checkpoint)
         tx.session.add(
             UploadRow(
                 assignment=upload.assignment,
@@ -113,6 +114,8 @@ def _record(tx: Transaction, segment: Segment) -> None:
     row.offset, row.segments = row.offset + piece.length, row.segments + 1
     assignment.bytes_up += piece.length
     assignment.moved_at = tx.now
+    if assignment.ended_at is not None:  # A base follows when the round's totals have been made.
+        queries.round_of(tx.session, assignment).bytes_up += piece.length
     tx.session.add(
         SegmentRow(
             assignment=upload.assignment,
@@ -161,6 +164,18 @@ def delete_blobs(aggregator: Aggregator, spent: Iterable[Piece]) -> None:
 def _row(session: Session, upload: Upload) -> tuple[AssignmentRow, UploadRow]:
     found = session.exec(_WITH_ASSIGNMENT, params=asdict(upload)).first()
     if found is None:
-        queries.open_assignment(session, upload.device, upload.assignment)
+        assignment = queries.own_assignment(session, upload.device, upload.assignment)
+        _require_wanted(session, assignment, upload)
         raise NotFoundError("there is no such upload")
-    return queries.still_open(found[0]), found[1]
+    _require_wanted(session, found[0], upload)
+    return found[0], found[1]
+
+
+def _require_wanted(session: Session, assignment: AssignmentRow, upload: Upload) -> bool:
+    """Whether it is a base, the one thing that may come under an assignment that is over."""
+    if assignment.state == "delivered":
+        job = session.get_one(JobRow, assignment.job)
+        if (job.base_sender, job.frozen) == (assignment.id, upload.sha256):
+            return True
+    queries.still_open(assignment)
+    return False

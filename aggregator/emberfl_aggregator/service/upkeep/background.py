@@ -11,6 +11,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from sqlalchemy.exc import DBAPIError
 
 from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.jobs import bases
 from emberfl_aggregator.service.rounds import aggregation, round_driver
 from emberfl_aggregator.service.upkeep import garbage_collection
 
@@ -33,6 +34,7 @@ def sweep(aggregator: Aggregator, *, forgive: bool = False) -> None:
 def do_chores(aggregator: Aggregator, *, collect: bool = True) -> None:
     try:
         aggregation.close_ready_rounds(aggregator)
+        bases.ask_senders(aggregator)
     finally:
         if collect:
             garbage_collection.collect(

@@ -92,7 +92,7 @@ def _copy(source_urls: StoreUrls, target_urls: StoreUrls, *, restoring: bool) ->
     profile, copy = source_urls.state / PROFILE_FILE, target_urls.state / PROFILE_FILE
     if profile.exists() and not copy.exists():
         write_durably(copy, read_chunks(profile))
-    return findings.model_copy(update={"notes": notes})
+    return findings.model_copy(update={"notes": [*findings.notes, *notes]})
 
 
 def _require_empty(target: Stores) -> None:

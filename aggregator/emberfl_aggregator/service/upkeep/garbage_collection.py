@@ -12,8 +12,9 @@ from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import events, queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import model_files, promotions
+from emberfl_aggregator.service.jobs import bases, model_files, promotions
 from emberfl_aggregator.service.transfers import uploads
+from emberfl_aggregator.store.models import BASES, models_folder
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, UploadRow
 from emberfl_shared.views import ENDED
 
@@ -21,6 +22,7 @@ from emberfl_shared.views import ENDED
 def collect(aggregator: Aggregator) -> None:
     _collect_uploads(aggregator)
     _collect_models(aggregator)
+    _collect_bases(aggregator)
     _collect_stale(aggregator, model_files.INBOX, ())
     _collect_stale(aggregator, promotions.PROMOTED, promotions.current_hashes(aggregator))
     events.prune(aggregator)
@@ -39,11 +41,17 @@ def in_use(session: Session) -> list[tuple[str, str, str | None]]:
     return found
 
 
+def with_needed_uploads(session: Session) -> set[str]:
+    """The assignments whose uploads must stay."""
+    return {assignment for assignment, _, _ in in_use(session)} | bases.awaited_uploads(session)
+
+
 def needed_models(session: Session, job: JobRow) -> tuple[set[str], set[str]]:
     """The hashes of those that must stay, and of those that a device may download."""
     kept = list(queries.kept_models(session, job).values())
-    bases = {base for _, of_job, base in in_use(session) if base and of_job == job.name}
-    pinned = {*filter(None, (job.frozen, job.initial)), *bases}
+    trained_on = {base for _, of_job, base in in_use(session) if base and of_job == job.name}
+    own_frozen = None if job.base_state else job.frozen
+    pinned = {*filter(None, (own_frozen, job.local_start, job.initial)), *trained_on}
     if job.state in ("finished", "cancelled"):  # One that has failed may be resumed.
         return {*kept, *pinned}, set()
     return {*kept, *pinned, *filter(None, [job.optimizer])}, {*kept[:1], *pinned}
@@ -62,7 +70,7 @@ def _collect_uploads(aggregator: Aggregator) -> None:
         for name in aggregator.uploads.stores
     }
     with aggregator.transaction() as tx:
-        needed = {assignment for assignment, _, _ in in_use(tx.session)}
+        needed = with_needed_uploads(tx.session)
         for assignment in set(tx.session.exec(select(UploadRow.assignment))) - needed:
             uploads.forget_all_but(tx, assignment, None)
     for name, found in listed.items():
@@ -76,7 +84,7 @@ def _collect_models(aggregator: Aggregator) -> None:
         jobs = session.exec(select(JobRow).where(~col(JobRow.collected))).all()
         needs = [needed_models(session, job) for job in jobs]
     for job, need in zip(jobs, needs, strict=True):
-        listed = set(aggregator.models.unneeded(job.name, *need))
+        listed = set(aggregator.models.unneeded(models_folder(job.name), *need))
         if listed or job.state in ENDED:
             _delete_models(aggregator, job.name, listed, for_good=job.state in ENDED)
 
@@ -89,11 +97,25 @@ def _delete_models(aggregator: Aggregator, name: str, listed: set[str], *, for_g
     with aggregator.transaction() as tx:
         job = tx.session.get_one(JobRow, name)
         if queries.latest_round(tx.session, name).state != "averaging":
-            unneeded = aggregator.models.unneeded(name, *needed_models(tx.session, job))
+            folder = models_folder(name)
+            unneeded = aggregator.models.unneeded(folder, *needed_models(tx.session, job))
             for key in listed.intersection(unneeded):
                 aggregator.blobs.delete(key)
             if for_good:
-                aggregator.blobs.settle(f"jobs/{name}/models")
+                aggregator.blobs.settle(folder)
                 job.collected = True
     if job.collected:
         aggregator.models.unload(name)
+
+
+def _collect_bases(aggregator: Aggregator) -> None:
+    """A base goes with the last job that uses it. As with models, this is the one writer."""
+    with aggregator.database.read() as session:
+        needed = bases.needed(session)
+    if listed := set(aggregator.models.unneeded(BASES, *needed)):
+        with aggregator.transaction() as tx:
+            closing = select(RoundRow).where(RoundRow.state == "averaging", RoundRow.number == 0)
+            if not tx.session.exec(closing).first():
+                unneeded = aggregator.models.unneeded(BASES, *bases.needed(tx.session))
+                for key in listed.intersection(unneeded):
+                    aggregator.blobs.delete(key)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pydantic import Field, TypeAdapter, ValidationError
 from sqlmodel import Session, col, func, select
 
-from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.jobs import bases, promotions
 from emberfl_aggregator.service.upkeep import garbage_collection
-from emberfl_aggregator.store.models import layout_key, model_key
+from emberfl_aggregator.store.models import base_key, layout_key, model_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, Repositories
 from emberfl_aggregator.store.stores import DATABASE_FILE, OWNER_KEY, Stores, StoreUrls, owner_of
 from emberfl_aggregator.store.tables import METADATA, ConstantRow, JobRow, SegmentRow, UploadRow
@@ -106,6 +106,7 @@ def settled(
                     lost_checkpoints=[
                         f"{item.title} is gone" for item in lost if item.is_checkpoint
                     ],
+                    notes=_awaited_bases(session),
                 ),
             )
             return
@@ -118,7 +119,7 @@ def items(session: Session) -> list[Item]:
     for segment in session.exec(select(SegmentRow).order_by(col(SegmentRow.offset))):
         piece = Piece(segment.store, segment.key, segment.length)
         pieces[segment.assignment, segment.sha256].append(piece)
-    in_use = {assignment for assignment, _, _ in garbage_collection.in_use(session)}
+    in_use = garbage_collection.with_needed_uploads(session)
     found = [
         Item(
             f"{'a checkpoint' if upload.is_checkpoint else 'an update'} of {upload.assignment}",
@@ -136,10 +137,23 @@ def items(session: Session) -> list[Item]:
         if layout := job.layout_sha256:
             title = f"the layout of job {job.name}"
             found.append(Item(title, _whole(layout_key(job.name, layout)), layout, is_layout=True))
+    stored = select(JobRow.frozen, func.min(JobRow.name)).where(JobRow.base_state == "stored")
+    for base, name in session.exec(stored.group_by(col(JobRow.frozen))):
+        if base:
+            title = f"the base {base[:12]} of job {name}"
+            found.append(Item(title, _whole(base_key(base)), base))
     for row in promotions.current(session):
         key = f"{promotions.PROMOTED}/{row.sha256}"
         found.append(Item(f"the promoted model of job {row.job}", _whole(key), row.sha256))
     return found
+
+
+def _awaited_bases(session: Session) -> list[str]:
+    return [
+        f"the frozen tensors of job {job.name} are on its devices only, until one has uploaded them"
+        for job in session.exec(select(JobRow).where(JobRow.base_state == "awaited")).all()
+        if not bases.is_stored(session, job)
+    ]
 
 
 def _whole(key: str) -> tuple[Piece, ...]:

@@ -1,12 +1,19 @@
 """The operator's calls about jobs, their rounds and their models."""
 
+import asyncio
+import tempfile
+import time
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
 
 from emberfl_aggregator.decisions.planning.advice import advise
-from emberfl_aggregator.service.jobs import job_actions, model_files, promotions
+from emberfl_aggregator.service.jobs import initial_weights, job_actions, model_files, promotions
+from emberfl_aggregator.service.jobs.bases import NoSenderError
+from emberfl_aggregator.service.refusals import ArrivingError
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.views import job_views, round_views
 from emberfl_aggregator.web.callers import Operator, Service, reader
@@ -21,7 +28,7 @@ from emberfl_aggregator.web.parameters import (
 )
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.job_spec import JobChange, JobSpec
-from emberfl_shared.tensors import to_safetensors
+from emberfl_shared.lazy_tensors import read_from
 from emberfl_shared.views import (
     Extension,
     JobSummary,
@@ -35,6 +42,9 @@ from emberfl_shared.views.plans import PlanRequest, PlanView
 
 KeptRound = Annotated[int, Query(alias="round", ge=0, le=10**9)]
 KeptOrLatest = Annotated[int | None, Query(alias="round", ge=0, le=10**9)]
+
+# An export is held this long for frozen tensors that are on their way; less than proxies wait.
+HOLD_SECONDS, POLL_SECONDS = 20.0, 0.25
 
 router = APIRouter(dependencies=[Depends(reader)], tags=["jobs"])
 
@@ -50,7 +60,11 @@ async def upload_weights(
     request: Request, aggregator: Service, _actor: Operator, sha256: Sha256
 ) -> None:
     """A safetensors file, which a job then names as `initial_weights = "sha256:HASH"`."""
-    await run_in_threadpool(model_files.receive, aggregator, sha256, await request.body())
+    with tempfile.TemporaryFile(dir=aggregator.state) as file:  # /tmp may be in memory.
+        async for chunk in request.stream():
+            await run_in_threadpool(file.write, chunk)
+        source = partial(read_from, file)
+        await run_in_threadpool(initial_weights.receive, aggregator, sha256, source, file.tell())
 
 
 @router.post("/jobs", status_code=201, responses={200: {"model": JobView}})
@@ -116,9 +130,25 @@ class _Csv(Response):
 
 
 @router.get("/jobs/{name}/model", response_class=_Binary)
-def export_model(aggregator: Service, name: Name, number: KeptOrLatest = None) -> Response:
-    """A safetensors file that loads with `load_state_dict`."""
-    return _Binary(to_safetensors(model_files.export(aggregator, name, number)))
+async def export_model(
+    aggregator: Service, name: Name, number: KeptOrLatest = None, trainable: bool = False
+) -> Response:
+    """A safetensors file that loads with `load_state_dict`. `trainable` leaves frozen tensors out.
+
+    The answer is 423 while a device is uploading those, and 409 while none can.
+    """
+    give_up = time.monotonic() + HOLD_SECONDS
+    export = partial(model_files.export_file, aggregator, name, number, trainable=trainable)
+    while True:
+        try:
+            file = await run_in_threadpool(export)
+        except (ArrivingError, NoSenderError):
+            if time.monotonic() >= give_up or aggregator.stopping:
+                raise
+            await asyncio.sleep(POLL_SECONDS)
+        else:
+            headers = {"Content-Length": str(file.length)}
+            return StreamingResponse(file.stream(), 200, headers, _Binary.media_type)
 
 
 @router.get("/jobs/{name}/history")
