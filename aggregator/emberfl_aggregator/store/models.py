@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from emberfl_aggregator.store.blobs import BlobStore, read
 from emberfl_shared import codec
+from emberfl_shared.codec.stream import encode_lazily
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.lazy_tensors import LazyTensors, file_of, tensors_in
 from emberfl_shared.system.durable import sha256_of
@@ -101,9 +102,7 @@ class ModelStore:
         return self._made_once(f"{model_key(job, sha256)}.from-{base or 'nothing'}", encoded)
 
     def packed_base(self, key: str) -> tuple[str, int]:
-        return self._made_once(
-            f"{key}.from-nothing", lambda: codec.encode_lazily(self._open(key)[0])
-        )
+        return self._made_once(f"{key}.from-nothing", lambda: encode_lazily(self._open(key)[0]))
 
     def drop_packed(self, job: str) -> None:
         for folder in (models_folder(job), BASES):

@@ -17,6 +17,7 @@ from emberfl_shared.codec.header import (
 )
 from emberfl_shared.codec.records import RecordReader, RecordWriter
 from emberfl_shared.errors import BadBlobError
+from emberfl_shared.lazy_tensors import LazyTensors
 from emberfl_shared.tensors import Array, Tensors, packed, tensor_bytes
 from emberfl_shared.wire.layout import MAX_MODEL_BYTES, Layout
 
@@ -47,18 +48,32 @@ def encode(
         reference = _base_for(base, name, array.dtype, array.shape)
         entry = methods.plan(name, array, reference, lossy=name in lossy)
         planned.append((entry, array, array if reference is None else reference))
-    table = pack_table(entry for entry, _, _ in planned)
-    sizes = (len(planned), len(table), len(note))
-    _check_sizes(*sizes)
-
     writer = RecordWriter()
-    header = map(writer.record, (_SIZES.pack(*sizes), table, note))
-    yield b"".join((MAGIC, bytes([VERSION]), *header))
+    yield _head(writer, [entry for entry, _, _ in planned], note)
     for entry, array, reference in planned:
         if entry.method is Method.UNCHANGED:
             continue
         for pair in zip(methods.blocks(array), methods.blocks(reference), strict=True):
             yield b"".join(writer.record(plane.data) for plane in methods.to_planes(entry, *pair))
+
+
+def encode_lazily(tensors: LazyTensors) -> Iterator[bytes]:
+    """What `encode` gives with no base, holding one block at a time."""
+    entries = [Entry(name, t.dtype, t.shape, Method.WHOLE) for name, t in sorted(tensors.items())]
+    writer = RecordWriter()
+    yield _head(writer, entries, b"")
+    for entry in entries:
+        for block in tensors[entry.name].blocks(methods.BLOCK_VALUES):
+            planes = methods.to_planes(entry, block, block)
+            yield b"".join(writer.record(plane.data) for plane in planes)
+
+
+def _head(writer: RecordWriter, entries: list[Entry], note: bytes) -> bytes:
+    table = pack_table(entries)
+    sizes = (len(entries), len(table), len(note))
+    _check_sizes(*sizes)
+    records = map(writer.record, (_SIZES.pack(*sizes), table, note))
+    return b"".join((MAGIC, bytes([VERSION]), *records))
 
 
 class Decoder:

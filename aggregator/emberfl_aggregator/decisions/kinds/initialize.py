@@ -9,9 +9,9 @@ from emberfl_aggregator.decisions.merging import screening
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared import class_rows, codec
 from emberfl_shared.errors import BadBlobError, EmberError
+from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.lazy_tensors import LazyTensor, lazy, spilled
 from emberfl_shared.system.durable import Chunk
-from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.tensors import dtype_named, layout_bytes
 from emberfl_shared.wire.layout import Layout, averaged, kept, local, sent
 from emberfl_shared.wire.protocol import Result

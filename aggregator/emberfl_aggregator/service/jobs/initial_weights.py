@@ -1,6 +1,5 @@
 """The weights that a job starts from: an uploaded file, or another job's model."""
 
-
 import io
 import re
 from dataclasses import dataclass, field

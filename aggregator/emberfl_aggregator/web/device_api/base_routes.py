@@ -6,7 +6,8 @@ from fastapi.responses import StreamingResponse
 from emberfl_aggregator.service.transfers import base_transfers
 from emberfl_aggregator.web import workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
-from emberfl_aggregator.web.device_api.download_routes import ByteRange, send_stored
+from emberfl_aggregator.web.device_api.download_routes import ByteRange
+from emberfl_aggregator.web.device_api.download_routes import _send as send_stored
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.wire.protocol import Assignment
 

@@ -13,8 +13,8 @@ from fastapi.responses import StreamingResponse
 from emberfl_aggregator.decisions.planning.advice import advise
 from emberfl_aggregator.service.jobs import initial_weights, job_actions, model_files, promotions
 from emberfl_aggregator.service.jobs.bases import NoSenderError
-from emberfl_aggregator.service.refusals import ArrivingError
 from emberfl_aggregator.service.paging import Window
+from emberfl_aggregator.service.refusals import ArrivingError
 from emberfl_aggregator.service.views import job_views, round_views
 from emberfl_aggregator.web.callers import Operator, Service, reader
 from emberfl_aggregator.web.parameters import (
