@@ -13,6 +13,7 @@ from emberfl_aggregator.web.batching import Batcher
 from emberfl_aggregator.web.callers import TokenCheck
 from emberfl_aggregator.web.dashboard import app as dashboard
 from emberfl_aggregator.web.device_api import (
+    base_routes,
     check_in_routes,
     device_routes,
     download_routes,
@@ -43,6 +44,7 @@ def create_app(aggregator: Aggregator) -> FastAPI:
         device_routes,
         upload_routes,
         download_routes,
+        base_routes,
         fleet_routes,
         job_routes,
         event_routes,
