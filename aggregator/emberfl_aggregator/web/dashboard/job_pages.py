@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from emberfl_aggregator.service.jobs import job_actions, model_files, promotions
@@ -17,7 +18,6 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Name
 from emberfl_shared.job_spec import JobChange
 from emberfl_shared.settings_file import Settings, validate
-from emberfl_shared.tensors import to_safetensors
 
 PAGE, LANES = 20, 5
 
@@ -56,13 +56,15 @@ def job_page(request: Request, aggregator: Service, name: Name, offset: Offset =
 def download_model(
     aggregator: Service, name: Name, kept: Annotated[KeptRound, Query()]
 ) -> Response:
-    content = to_safetensors(model_files.export(aggregator, name, kept.round))
-    return _download(content, f"{name}-{kept.round}.safetensors", "application/octet-stream")
+    file = model_files.export_file(aggregator, name, kept.round)
+    headers = _saved_as(f"{name}-{kept.round}.safetensors") | {"content-length": str(file.length)}
+    return StreamingResponse(file.stream(), media_type="application/octet-stream", headers=headers)
 
 
 @router.get("/jobs/{name}/history.csv")
 def download_history(aggregator: Service, name: Name) -> Response:
-    return _download(job_views.history_csv(aggregator, name), f"{name}.csv", "text/csv")
+    content = job_views.history_csv(aggregator, name)
+    return Response(content, media_type="text/csv", headers=_saved_as(f"{name}.csv"))
 
 
 @router.post("/jobs/{name}/update", status_code=204)
@@ -89,6 +91,5 @@ def steer_job(
     job_actions.STEERING[action](aggregator, actor, name)
 
 
-def _download(content: bytes, name: str, media_type: str) -> Response:
-    headers = {"content-disposition": f'attachment; filename="{name}"'}
-    return Response(content, media_type=media_type, headers=headers)
+def _saved_as(name: str) -> dict[str, str]:
+    return {"content-disposition": f'attachment; filename="{name}"'}
