@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from emberfl_aggregator.decisions.merging.averaging import Update
 from emberfl_aggregator.decisions.merging.merge import Merged, Scratch
 from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.lazy_tensors import LazyTensors
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.wire.layout import Layout
 from emberfl_shared.wire.protocol import AssignmentKind, Result
@@ -45,12 +46,22 @@ class Models(Protocol):
 
     def save(self, job: str, tensors: Tensors) -> str: ...
 
+    def open(self, job: str, sha256: str) -> tuple[LazyTensors, dict[str, str]]: ...
+
+    def open_base(self, sha256: str) -> LazyTensors: ...
+
+    def save_base(self, tensors: LazyTensors) -> str: ...
+
+    def save_lazily(self, job: str, tensors: LazyTensors) -> str: ...
+
     def save_layout(self, job: str, layout: Layout) -> str: ...
 
 
 class JobRecord(Protocol):
     name: str
     initial: str | None
+    initial_base: str | None
+    statistics: dict[str, Any] | None
     provided: list[str]
     layout_sha256: str | None
     optimizer: str | None
