@@ -278,7 +278,6 @@ def _view(
     device = row._asdict()
     shelf, plan, is_open = device["shelf"], device["plan"] or {}, device["progress"] in UNDECIDED
     cloned, held = clones.is_cloned(device["cloned_at"], now), shelf.get("held", ())
-    hashes = {(promotion["job"], promotion["round"], promotion["sha256"]) for promotion in held}
     quarantine = "by the operator" if device["quarantined"] else barred.get(device["name"])
     at_work = device["progress"] == "working" and device["job_runs"]
     device |= {
@@ -298,8 +297,7 @@ def _view(
         "models_awaited": {
             due.job: due.round
             for due in promoted
-            if promotions.is_for(due, tasks, labels)
-            and (due.job, due.round, due.sha256) not in hashes
+            if promotions.is_for(due, tasks, labels) and not promotions.is_held(due, shelf)
         },
         "step": device["step"] if is_open else None,
         "interval": plan.get("interval"),
