@@ -10,6 +10,7 @@ from emberfl_shared.tensors import Array
 Site = tuple[Samples, Samples]  # training and validation
 NEW_CLASS = 1
 MOST_SAMPLES = 1250  # of an ordinary site, a fifth of them for validation
+FEWEST_SAMPLES = 100
 MORE_DATA = 50
 
 
@@ -49,6 +50,20 @@ def deal(samples: Samples, count: int, kind: str, seed: int) -> list[Site]:
             taught = (taught + 3) % (labels.max() + 1)
         sites.append(((own[held_out:], taught), (own[:held_out], labels[hand[:held_out]])))
     return sites
+
+
+def skewed(samples: Samples, count: int, alpha: float, seed: int) -> list[Site]:
+    """Each class is shared out by a Dirichlet draw. A site validates on its own mix."""
+    (inputs, labels), rng = samples, np.random.default_rng(seed)
+    order = rng.permutation(len(labels))[: count * MOST_SAMPLES]
+    while True:
+        shares = rng.dirichlet([alpha] * count, labels.max() + 1)
+        owners = np.array([rng.choice(count, p=shares[label]) for label in labels[order]])
+        if np.bincount(owners, minlength=count).min() >= FEWEST_SAMPLES:
+            break
+    hands = (order[owners == site] for site in range(count))
+    splits = ((hand[len(hand) // 5 :], hand[: len(hand) // 5]) for hand in hands)
+    return [((inputs[a], labels[a]), (inputs[b], labels[b])) for a, b in splits]
 
 
 def wrong_sites(count: int, kind: str) -> range:

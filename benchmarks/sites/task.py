@@ -20,6 +20,10 @@ def _samples(path: Path) -> list[tuple[np.ndarray, int]]:
 class Arrays(Classifier):
     name = "arrays"
 
+    @property
+    def local_tensors(self) -> list[str]:  # type: ignore[override]
+        return list(self.params.get("local", ()))
+
     def model(self) -> nn.Module:
         inputs, classes = self.params["inputs"], self.params["outputs"]
         return nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, classes))

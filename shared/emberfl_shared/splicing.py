@@ -46,19 +46,22 @@ class Spliced:
         skip = max(start - len(self._header), 0)
         for source, first, end in self._runs:
             if first + skip < end:
-                yield from _between(source, first + skip, end)
+                yield from between(source, first + skip, end)
             skip = max(skip - (end - first), 0)
 
 
 def header_of(source: Source) -> Header:
-    length = min(header_length(b"".join(_between(source, 0, 8))), MAX_HEADER_BYTES)
-    return read_header(b"".join(_between(source, 0, length)))
+    length = min(header_length(b"".join(between(source, 0, 8))), MAX_HEADER_BYTES)
+    return read_header(b"".join(between(source, 0, length)))
 
 
-def _between(source: Source, start: int, end: int) -> Iterator[bytes]:
+def between(source: Source, start: int, end: int) -> Iterator[bytes]:
     for chunk in source(start):
         yield chunk[: end - start]
         start += len(chunk)
         if start >= end:
             return
     raise BadBlobError("the safetensors file is cut short")
+
+
+_between = between

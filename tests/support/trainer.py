@@ -23,7 +23,8 @@ from emberfl_agent.trainer_messages import (
 from emberfl_shared import codec
 from emberfl_shared.system.durable import read_chunks, sha256_of
 from emberfl_shared.tensors import to_safetensors
-from emberfl_shared.wire.layout import averaged, kept, layout_sha256
+from emberfl_shared.wire.job_updates import JobStart
+from emberfl_shared.wire.layout import averaged, kept, layout_sha256, local
 from emberfl_shared.wire.protocol import Assignment, Plan, Recipe
 
 TASKS = Path(__file__).with_name("tasks.py")
@@ -89,16 +90,18 @@ class Job:
         defaults = {"task": "task", "params": {}, "seed": 0, "steps": 12, "batch_size": 8}
         defaults |= {"learning_rate": 0.03, "compression": "lossless", "reproducible": True}
         self.recipe = Recipe(**defaults | recipe)
-        self.state = JobState(spool.with_name("job-state"))
+        self.state = JobState(spool.with_name("job-state") / "job")
         self.pinned = {}
         self.first = result_of(self.work("first", kind="initialize"))
         self.layout = self.first.layout
         tensors = codec.decode(self.update("first", self.first), {})
         self.frozen = {name: tensors[name] for name in kept(self.layout)}
+        self.local = {name: tensors[name] for name in local(self.layout)}
         self.pinned = {
             "task_version": self.first.task_version,
             "layout_sha256": layout_sha256(self.layout),
             "frozen": self.store(self.frozen) if self.frozen else None,
+            "local_start": self.store(self.local) if self.local else None,
         }
         self.publish({name: tensors[name] for name in averaged(self.layout)})
 
@@ -111,7 +114,7 @@ class Job:
         self.base = tensors
         self.pinned["model"] = self.store(tensors)
 
-    def work(self, name, *, interval=None, device="pi", packed=(), **assignment):
+    def work(self, name, *, interval=None, device="pi", packed=(), start=None, **assignment):
         defaults = {"id": name, "kind": "train", "job": "job", "round": 1, "attempt": 1}
         defaults |= {"recipe": self.recipe, "plan": every(interval), "seconds_left": 60}
         return Work(
@@ -120,6 +123,7 @@ class Job:
             source=self.source,
             spool=self.spool.path,
             job_state=self.state.path,
+            start=start or JobStart(),
             sealing_secret="ab" * 32,
             packed=packed,
             threads=1,

@@ -17,6 +17,7 @@ from emberfl_shared.wire.capabilities import (
     TASK_HOOKS,
     Capabilities,
 )
+from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS
 from emberfl_shared.wire.protocol import Recipe
 
 CAN = sorted(
@@ -25,7 +26,7 @@ CAN = sorted(
     | {f"recipe.{key}" for key in Recipe.model_fields.keys() - FIRST_RECIPE_KEYS}
     | {f"task.{hook}" for hook in TASK_HOOKS}
     | LATER_PARAMS
-    | {"base.send"}
+    | {"base.send", PROMOTION_PARTS}
 )
 _MODULES_OF_EXTRAS = {"train": ["torch"], "audio": ["soundfile", "torchaudio"], "images": ["PIL"]}
 _EXTRAS_OF_BUILT_IN = {"speech": ["audio"], "images": ["images"]}  # Every task needs `train`.

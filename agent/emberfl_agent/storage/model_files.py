@@ -3,18 +3,28 @@
 import logging
 import os
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from emberfl_shared.system.durable import make_folder, read_chunks, sha256_of
+from emberfl_agent.storage.spool import named_hash
+from emberfl_shared.splicing import Spliced, header_of
+from emberfl_shared.system.durable import make_folder, read_chunks, sha256_of, write_by_hash
+from emberfl_shared.wire.promotion_parts import PromotionParts
 from emberfl_shared.wire.protocol import Promotion
 
 log = logging.getLogger(__name__)
 
 PRIVATE = 0o700
+
+
+class _Note(Promotion):
+    """Of the installed file."""
+
+    made_from: Promotion | None = None  # the promotion, if it came in parts
 
 
 class ModelFiles:
@@ -27,8 +37,9 @@ class ModelFiles:
         noted = []
         for note in sorted(self._folder.glob("*.json")):
             with suppress(OSError, ValidationError):
-                noted.append(Promotion.model_validate_json(note.read_bytes()))
-        return [p for p in dict.fromkeys(noted) if _matches(self.path(p), p)]
+                noted.append(_Note.model_validate_json(note.read_bytes()))
+        whole = [note for note in dict.fromkeys(noted) if _matches(self.path(note), note)]
+        return [note.made_from or Promotion.model_validate(dict(note)) for note in whole]
 
     def path(self, promotion: Promotion) -> Path:
         return self._folder / f"{promotion.job}.safetensors"
@@ -44,16 +55,27 @@ class ModelFiles:
                 path.unlink()
         return not self.incoming(promotion).exists()
 
-    def place(self, promotion: Promotion) -> bool:
-        """Whether the download was sound. If not, it is dropped and the old model stays."""
-        download, note = self.incoming(promotion), self._incoming / "note"
+    def place(
+        self, promotion: Promotion, parts: PromotionParts | None = None, held: Sequence[Path] = ()
+    ) -> bool:
+        """Whether the download was sound. If not, it is dropped and the old model stays.
+
+        `held` has the files of the frozen and the local tensors, for one that comes in `parts`.
+        """
+        download, note_path = self.incoming(promotion), self._incoming / "note"
         if not _matches(download, promotion):
             download.unlink(missing_ok=True)
             return False
+        whole, note = download, _Note.model_validate(dict(promotion))
+        if parts:
+            whole = write_by_hash(self._incoming, "whole-", _spliced(download, parts, held))
+            facts = {"sha256": named_hash(whole), "size": whole.stat().st_size}
+            note = note.model_copy(update=facts | {"in_parts": False, "made_from": promotion})
         self._open_to_others()
-        note.write_text(promotion.model_dump_json(indent=2) + "\n")
-        _publish(download, self.path(promotion))
-        _publish(note, self._folder / f"{promotion.job}.json")
+        note_path.write_text(note.model_dump_json(indent=2, exclude_defaults=True) + "\n")
+        _publish(whole, self.path(promotion))
+        _publish(note_path, self._folder / f"{promotion.job}.json")
+        download.unlink(missing_ok=True)
         return True
 
     def _open_to_others(self) -> None:
@@ -69,6 +91,14 @@ class ModelFiles:
             else:
                 with suppress(OSError):  # The home may be read-only around its models.
                     self._home.chmod(0o711)
+
+
+def _spliced(download: Path, parts: PromotionParts, held: Sequence[Path]) -> Iterator[bytes]:
+    sources = [partial(read_chunks, path) for path in (download, *held)]
+    # Local tensors that another job left may include some that are not local here.
+    whole = sources[: 2 if parts.frozen else 1]
+    names = [*(name for source in whole for name in header_of(source).entries), *parts.local_shapes]
+    return Spliced(sources, {name: name for name in names} | parts.ties).stream()
 
 
 def _mode(path: Path) -> int:

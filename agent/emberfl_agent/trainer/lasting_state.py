@@ -11,10 +11,10 @@ from emberfl_agent.trainer import weights
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.loop import Learner
 from emberfl_agent.trainer_messages import Work
-from emberfl_shared import codec
+from emberfl_shared import class_rows, codec
 from emberfl_shared.system.durable import sha256_of
-from emberfl_shared.tensors import Array, Tensors, from_safetensors, safetensors_chunks
-from emberfl_shared.wire.layout import local
+from emberfl_shared.tensors import Tensors, from_safetensors, safetensors_chunks
+from emberfl_shared.wire.layout import TensorSpec, local
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,31 @@ class LastingState:
         content = self._read("local")
         if content is None and self._start.accepted:
             log.warning("The local tensors of %s are lost, and begin anew", self._assignment.job)
-        fitted = {
-            name: _fitted(array, first[name])
+        own = {
+            name: array
             for name, array in (from_safetensors(content) if content else {}).items()
             if name in first and not any(fnmatchcase(name, p) for p in self._start.reinitialize)
         }
-        return {name: array for name, array in fitted.items() if array is not None}
+        accepted = self._start.accepted
+        is_carried = accepted and accepted.job != self._assignment.job
+        return self._refitted(own, first) if is_carried else own
+
+    def _refitted(self, own: Tensors, first: Tensors) -> Tensors:
+        """Another job may have had other classes, or other shapes."""
+        layout = {
+            name: TensorSpec(dtype=array.dtype.name, shape=array.shape, role="local")
+            for name, array in first.items()
+        }
+        recipe = self._assignment.recipe
+        classes = class_rows.names_in(recipe.task, recipe.params, self._assignment.statistics)
+        shapes = {name: array.shape for name, array in own.items()}
+        rows = class_rows.row_map(shapes, layout, self._start.classes, classes)
+        fitted = {name: rows.apply(name, array) for name, array in own.items()}
+        return {
+            name: array.astype(first[name].dtype, copy=False)
+            for name, array in fitted.items()
+            if array.shape == first[name].shape
+        }
 
     def _read(self, part: Part) -> bytes | None:
         accepted = self._start.accepted
@@ -68,8 +87,3 @@ class LastingState:
                 return content
             log.warning("Going on without the job's state in %s, which is damaged", path)
         return None
-
-
-def _fitted(own: Array, first: Array) -> Array | None:
-    """Another job's tensor may differ from this one's."""
-    return own.astype(first.dtype, copy=False) if own.shape == first.shape else None

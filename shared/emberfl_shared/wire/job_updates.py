@@ -17,6 +17,7 @@ class JobStart(Message):
     # Its latest update in that model. It may be of the job that this one began from.
     accepted: AcceptedUpdate | None = None
     reinitialize: list[str] = Field(default_factory=list)  # tensors that do not carry over from it
+    classes: list[str] | None = None  # of that other job, whose rows follow their names
     personalised: bool = False  # The model was trained beside local tensors, so it needs some.
 
 

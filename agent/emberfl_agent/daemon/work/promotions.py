@@ -8,13 +8,15 @@ from typing import Literal
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.daemon.work import failure_policy
+from emberfl_agent.daemon.work.promotion_parts import MissingPartError, gather
 from emberfl_agent.storage.model_files import ModelFiles
+from emberfl_shared.errors import BadBlobError
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.protocol import InstalledModels, Promotion
 
 log = logging.getLogger(__name__)
 
-Trouble = Literal["disk_full", "unwritable", "damaged"]
+Trouble = Literal["disk_full", "unwritable", "damaged", "untrained", "no_frozen"]
 LONGEST_WAIT = 6 * 3600.0  # Each try may cost a whole download.
 
 
@@ -67,7 +69,8 @@ class Promotions:
             return
         for failures in itertools.count():
             troubles = [await self._fetch(promotion) for promotion in self.installed.awaited]
-            trouble = next(filter(None, troubles), None)
+            # Being untrained lasts until the next promotion, and must not hide other trouble.
+            trouble = min(filter(None, troubles), key="untrained".__eq__, default=None)
             self._report(error=trouble)
             if trouble is None:
                 return
@@ -77,15 +80,19 @@ class Promotions:
         device, files = self._device, self._files
         path, title = f"/device/promotions/{promotion.sha256}", f"the model of {promotion.job}"
         try:
+            parts, held = await gather(device, promotion) if promotion.in_parts else (None, [])
             if files.prepare(promotion, self.installed.awaited):
                 target = files.incoming(promotion)
                 await device.link.persist(lambda: device.transfers.download(path, target))
             async with self._placing:
-                if not await asyncio.to_thread(files.place, promotion):
+                if not await asyncio.to_thread(files.place, promotion, parts, held):
                     log.warning("%s arrived damaged", title)
                     return "damaged"
                 self._placed(promotion)
-        except RefusedError as refusal:
+        except MissingPartError as missing:
+            log.warning("cannot install %s: %s", title, missing)
+            return missing.trouble
+        except (RefusedError, BadBlobError) as refusal:
             log.warning("cannot fetch %s: %s", title, refusal)
             return "damaged"
         except OSError as error:

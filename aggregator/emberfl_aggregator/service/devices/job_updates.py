@@ -8,6 +8,7 @@ from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, PromotionRow, RoundRow
+from emberfl_shared import class_rows
 from emberfl_shared.wire.job_updates import AcceptedUpdate, JobStart, JobUpdates
 
 
@@ -28,6 +29,10 @@ def read(aggregator: Aggregator, device: str, name: str, number: int | None) -> 
 
 def start_at(session: Session, device: str, job: JobRow, number: int) -> JobStart:
     return _History(session, device, job).start(number)
+
+
+def classes_of(job: JobRow) -> list[str] | None:
+    return class_rows.names_in(job.task, job.spec["params"], job.statistics)
 
 
 class _History:
@@ -83,6 +88,7 @@ class _History:
         carried = start_at(self._session, self._device, earlier, source["round"])
         return JobStart(
             accepted=carried.accepted,
+            classes=carried.classes or classes_of(earlier),
             reinitialize=[*carried.reinitialize, *queries.spec_of(self._job).reinitialize],
             personalised=personalised or carried.personalised,
         )

@@ -1,25 +1,25 @@
 """Downloads that resume from a byte offset, with `Range: bytes=N-`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException
 from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
-from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.jobs import promoted_models
 from emberfl_aggregator.service.refusals import BusyError
 from emberfl_aggregator.service.transfers import downloads
 from emberfl_aggregator.service.transfers.uploads import Upload
-from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_aggregator.web import connections, workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
 from emberfl_aggregator.web.problems import DATABASE_AWAY
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.system.durable import READ_BYTES
+from emberfl_shared.wire.promotion_parts import PromotionParts
 
 ByteRange = Annotated[str, Header(alias="Range")]
 
@@ -37,7 +37,7 @@ async def download_model(
 ) -> StreamingResponse:
     """In the codec's format, as a difference from `base` if one is named."""
     stored = await workers.models.run(downloads.model, aggregator, device, assignment, sha256, base)
-    return _send(aggregator, assignment, stored, byte_range)
+    return _send(stored, byte_range, partial(downloads.count_sent, aggregator, assignment))
 
 
 @router.get("/assignments/{assignment}/checkpoints/{sha256}")
@@ -50,7 +50,7 @@ async def download_checkpoint(
 ) -> StreamingResponse:
     upload = Upload(device, assignment, sha256)
     stored = await workers.checkpoints.run(downloads.checkpoint, aggregator, upload)
-    return _send(aggregator, assignment, stored, byte_range)
+    return _send(stored, byte_range, partial(downloads.count_sent, aggregator, assignment))
 
 
 @router.get("/promotions/{sha256}")
@@ -58,12 +58,29 @@ async def download_promotion(
     aggregator: Service, device: CallingDevice, sha256: Sha256, byte_range: ByteRange = ""
 ) -> StreamingResponse:
     """A safetensors file."""
-    stored = await workers.models.run(promotions.stored, aggregator, device, sha256)
-    return _send(aggregator, None, stored, byte_range)
+    found = await workers.models.run(promoted_models.model, aggregator, device, sha256)
+    return _send(found.content, byte_range, partial(promoted_models.count_sent, aggregator, found))
+
+
+@router.get("/jobs/{job}/promotion")
+async def get_promotion_parts(
+    aggregator: Service, device: CallingDevice, job: Name
+) -> PromotionParts:
+    """What this device has to add to the job's promoted model."""
+    return await workers.brief.run(promoted_models.parts, aggregator, device, job)
+
+
+@router.get("/jobs/{job}/promotion/frozen")
+async def download_promotion_frozen(
+    aggregator: Service, device: CallingDevice, job: Name, byte_range: ByteRange = ""
+) -> StreamingResponse:
+    """A safetensors file, for a device that neither holds its tensors nor can build them."""
+    found = await workers.models.run(promoted_models.frozen, aggregator, device, job)
+    return _send(found.content, byte_range, partial(promoted_models.count_sent, aggregator, found))
 
 
 def _send(
-    aggregator: Aggregator, assignment: str | None, stored: StoredBytes, byte_range: str
+    stored: promoted_models.Content, byte_range: str, count: Callable[[int], None]
 ) -> StreamingResponse:
     # HTTP lets a server ignore any other form of range.
     wanted = re.fullmatch(r"bytes=([0-9]{1,18})-", byte_range)
@@ -87,9 +104,8 @@ def _send(
                 yield part
 
     async def record() -> None:
-        if assignment:
-            with suppress(BusyError, *DATABASE_AWAY):  # It is only a statistic.
-                await workers.brief.run(downloads.count_sent, aggregator, assignment, sent)
+        with suppress(BusyError, *DATABASE_AWAY):  # It is only a statistic.
+            await workers.brief.run(count, sent)
 
     return StreamingResponse(
         counted(),
