@@ -8,6 +8,7 @@ COMMANDS = (
     ("check-task", "diagnostics:check_task", "Test that a task loses nothing across a kill."),
     ("doctor", "diagnostics:doctor", "Check torch, tasks, data, sensors, clock, disk and link."),
     ("join", "join:join_command", "Enrol this device with a token."),
+    ("keys", "keys:keys_group", "Show, pin and admit the keys of secure aggregation."),
     ("run", "run:run", "Check in, train and checkpoint until stopped."),
     ("status", "status:status", "Show what the agent is doing and why."),
     ("task", "task:task_group", "Change the tasks that this device offers."),

@@ -29,14 +29,16 @@ def seal(chunks: Iterable[bytes], secret: bytes, context: bytes) -> Iterator[byt
     salt = secrets.token_bytes(_SALT_BYTES)
     cipher = _cipher(secret, salt)
     yield _PREFIX + salt
-    for number, piece in enumerate(_pieces(chunks, itertools.repeat(CHUNK_BYTES))):
+    for number, piece in enumerate(pieces_of(chunks, itertools.repeat(CHUNK_BYTES))):
         yield cipher.encrypt(_nonce(number, last=len(piece) < CHUNK_BYTES), piece, context)
 
 
 def unseal(chunks: Iterable[bytes], secret: bytes, context: bytes) -> Iterator[bytes]:
     """Yield only verified bytes. The blob is known to be whole once the iterator has ended."""
     full = CHUNK_BYTES + _TAG_BYTES
-    pieces = _pieces(chunks, itertools.chain([len(_PREFIX) + _SALT_BYTES], itertools.repeat(full)))
+    pieces = pieces_of(
+        chunks, itertools.chain([len(_PREFIX) + _SALT_BYTES], itertools.repeat(full))
+    )
     cipher = _cipher(secret, _salt_in(next(pieces)))
     for number, piece in enumerate(pieces):
         try:
@@ -68,7 +70,7 @@ def _nonce(number: int, *, last: bool) -> bytes:
     return number.to_bytes(11, "big") + bytes([last])
 
 
-def _pieces(chunks: Iterable[bytes], sizes: Iterator[int]) -> Iterator[bytes]:
+def pieces_of(chunks: Iterable[bytes], sizes: Iterator[int]) -> Iterator[bytes]:
     """Cut a stream into pieces of these sizes. The last is always short, and may be empty."""
     parts: list[memoryview] = []
     wanted = next(sizes)

@@ -15,6 +15,7 @@ from emberfl_agent.daemon.net.link import Link, RefusedError, UnreachableError
 from emberfl_agent.daemon.supervision import task_codes
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.storage.home import AgentSettings, Home, Membership, TaskSettings
+from emberfl_agent.storage.mounts import is_in_memory
 from emberfl_agent.task_sources import file_origin
 from emberfl_agent.trainer_messages import Failed, Inspected
 from emberfl_shared.errors import EmberError
@@ -35,8 +36,15 @@ MAX_CA_BYTES = 1 << 16
 @click.option("--task", help=TASK_HELP)
 @click.option("--data", type=FOLDER, help=DATA_HELP)
 @click.option("--threads", type=click.IntRange(1, 1024), help="For training.  [default: all cores]")
+@click.option("--key-holder", is_flag=True, help="Hold keys for secure aggregation; needs no task.")
 def join_command(
-    token: str, home: Path, name: str, task: str | None, data: Path | None, threads: int | None
+    token: str,
+    home: Path,
+    name: str,
+    task: str | None,
+    data: Path | None,
+    threads: int | None,
+    key_holder: bool,
 ) -> None:
     """Enrol this device with a TOKEN from `emberfl token create`. Safe to run again.
 
@@ -51,10 +59,21 @@ def join_command(
         settings = offer.added_to(folder.settings()) if offer else folder.settings()
         if threads:
             settings = settings.model_copy(update={"threads": threads})
-        join(folder, decoded, name, settings)
+        holder_key = _holder_key(folder) if key_holder or folder.key_holder.exists() else None
+        join(folder, decoded, name, settings, holder_key)
     if offer:
         offer.remember(folder)
     click.echo(f"Joined as {name}. Start it with: emberfl-agent run --home {home}", err=True)
+    if holder_key:
+        click.echo(f"It holds keys. Devices' owners can pin its own: {holder_key}", err=True)
+
+
+def _holder_key(home: Home) -> str:
+    from emberfl_agent.key_holder.ledger import Ledger  # noqa: PLC0415 - it brings NumPy
+
+    if is_in_memory(home.path):
+        click.echo(f"{home.path} is in memory, so a restart will lose the key.", err=True)
+    return Ledger(home.key_holder).create()
 
 
 @dataclass(frozen=True)
@@ -90,7 +109,9 @@ def check_offer(source: str, data: Path) -> Offer:
     return Offer(found.name, task, found)
 
 
-def join(home: Home, token: JoinToken, name: str, settings: AgentSettings) -> None:
+def join(
+    home: Home, token: JoinToken, name: str, settings: AgentSettings, holder_key: str | None = None
+) -> None:
     """Safe to repeat after a cut at any point: the identity is on disk before it is sent."""
     if home.has_joined():
         known = home.membership()
@@ -105,6 +126,7 @@ def join(home: Home, token: JoinToken, name: str, settings: AgentSettings) -> No
             "name": name,
             "credential": home.ensure_identity().credential,
             "tasks": list(settings.tasks),
+            "holder_key": holder_key,
         },
     )
     causes = []

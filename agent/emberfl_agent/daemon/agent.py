@@ -14,6 +14,7 @@ from emberfl_agent.daemon.capabilities import Reporter
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.fault_counts import Faults, this_boot
 from emberfl_agent.daemon.job_states import JobStates
+from emberfl_agent.daemon.key_holding import KeyHolding, SumOfMasks
 from emberfl_agent.daemon.net.link import LONGEST_BACKOFF, Link, RefusedError
 from emberfl_agent.daemon.net.newer_orders import ReceivedOrders
 from emberfl_agent.daemon.net.transfers import Transfers
@@ -21,10 +22,12 @@ from emberfl_agent.daemon.power.energy import RESTING, Activity
 from emberfl_agent.daemon.power.watch import PowerWatch
 from emberfl_agent.daemon.supervision.task_codes import TaskCodes
 from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
+from emberfl_agent.daemon.work.bases import BaseSender
 from emberfl_agent.daemon.work.gpu_probe import keep_probing
 from emberfl_agent.daemon.work.promotions import Promotions
 from emberfl_agent.storage.home import CACHE_VARIABLE, Home, Membership
 from emberfl_agent.storage.model_files import ModelFiles
+from emberfl_agent.storage.mounts import is_in_memory
 from emberfl_agent.storage.state_file import StateFile
 from emberfl_agent.system import hardware
 from emberfl_shared.fields import Message
@@ -51,14 +54,14 @@ class Learned(Message):
     addresses: list[str] = Field(default_factory=list)
 
 
-def run_agent(home: Home) -> None:
+def run_agent(home: Home, sum_of_masks: SumOfMasks) -> None:
     membership = home.membership()
     os.environ[CACHE_VARIABLE] = str(home.cache)  # for the trainer's tasks
     with home.lock():
-        asyncio.run(_run(home, membership))
+        asyncio.run(_run(home, membership, sum_of_masks))
 
 
-async def _run(home: Home, membership: Membership) -> None:
+async def _run(home: Home, membership: Membership, sum_of_masks: SumOfMasks) -> None:
     identity, settings = home.identity(), home.settings()
     learned = StateFile(home.state / "addresses.json", Learned())
     addresses = list(dict.fromkeys([*learned.value.addresses, *membership.addresses]))
@@ -78,28 +81,36 @@ async def _run(home: Home, membership: Membership) -> None:
             faults,
             power,
             JobStates(home.job_states, link),
+            ledger=None if is_in_memory(home.ledger) else home.ledger,
         )
-        agent = Agent(device, home, learned, membership.addresses)
+        agent = Agent(device, home, learned, membership.addresses, KeyHolding(link, sum_of_masks))
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, agent.stop)
-        tasks = ", ".join(settings.tasks) or "no task"
+        offers = [*settings.tasks, *["to hold keys"] * home.key_holder.exists()]
+        tasks = ", ".join(offers) or "no task"
         log.info("%s is up, offering %s", device.name, tasks, extra=event("up"))
         await agent.run()
 
 
 class Agent:
     def __init__(
-        self, device: DaemonContext, home: Home, learned: StateFile[Learned], joined_at: list[str]
+        self,
+        device: DaemonContext,
+        home: Home,
+        learned: StateFile[Learned],
+        joined_at: list[str],
+        key_holding: KeyHolding,
     ) -> None:
         self._device, self._learned, self._joined_at = device, learned, joined_at
-        self._state = home.state
+        self._state, self._key_holding = home.state, key_holding
         self._promotions = Promotions(device, ModelFiles(home.models, home.path))
+        self._base_sender = BaseSender(device)
         self._run_id = secrets.token_hex(6)
         self._orders: Orders | None = None
         self._wanted: AssignmentRunner | None = None
         self._runners: dict[str, AssignmentRunner] = {}  # also those that have made way for another
         self._task_codes = TaskCodes(home.state, device.settings.tasks, device.has_news.set)
-        self._reporter = Reporter(device.settings.tasks)
+        self._reporter = Reporter(device.settings.tasks, home.job_states)
         self._changed = asyncio.Event()
         self._stopping = False
         self._refusal: str | None = None
@@ -116,6 +127,8 @@ class Agent:
         loops.append(asyncio.create_task(self._device.power.run(self._in_a_job, self._activity)))
         loops.append(asyncio.create_task(self._promotions.run()))
         loops.append(asyncio.create_task(self._device.job_states.run()))
+        loops.append(asyncio.create_task(self._base_sender.run()))
+        loops.append(asyncio.create_task(self._key_holding.run()))
         loops.append(asyncio.create_task(self._task_codes.run()))
         loops.append(asyncio.create_task(keep_probing(self._device, self._is_idle)))
         loops.append(asyncio.create_task(status.serve(self._state, self._status)))
@@ -143,7 +156,8 @@ class Agent:
     def _activity(self) -> Activity | None:
         runner = self._wanted
         doing = Activity(bool(runner and runner.training), self._device.transfers.sending)
-        preparing = (runner and not self._device.power.pause) or self._promotions.installed.awaited
+        transferring = self._promotions.installed.awaited or self._base_sender.request
+        preparing = (runner and not self._device.power.pause) or transferring
         return None if doing == RESTING and preparing else doing
 
     def _status(self) -> status.Status:
@@ -175,7 +189,8 @@ class Agent:
             try:
                 await asyncio.wait([asking, news], return_when=asyncio.FIRST_COMPLETED)
                 if asking.done():
-                    self._obey(asking.result())
+                    self._obey(orders := asking.result())
+                    await self._key_holding.answer(orders.sets, orders.heartbeat_seconds)
             except RefusedError as refusal:
                 log.error("the aggregator refuses this device: %s", refusal, extra=event("barred"))
                 self._refusal = f"refused: {refusal}"
@@ -214,6 +229,7 @@ class Agent:
             error=error,
             pause=device.power.pause,
             shelf=self._promotions.news(),
+            sending_base=self._base_sender.request,
             wait_seconds=wait,
         )
         answer = await device.link.ask(
@@ -253,6 +269,9 @@ class Agent:
         self._device.power.keep_pace(orders.heartbeat_seconds)
         link.learn([*orders.addresses, *self._joined_at])
         self._learned.update(addresses=link.addresses)
+        self._base_sender.hear(orders.send_base)
+        if self._orders and self._orders.job_running and not orders.job_running:
+            self._device.job_states.sweep_soon()
         self._orders, assignment = orders, orders.assignment
         self._runners = {name: e for name, e in self._runners.items() if name in orders.keep}
         self._wanted = None
@@ -307,6 +326,6 @@ class Agent:
         spool, recent = self._device.spool, self._models_by_job
         base = next((b for b in assignment.bases if spool.model_path(b).exists()), None)
         recent.pop(assignment.job, None)
-        recent[assignment.job] = [assignment.model, assignment.frozen, base]
+        recent[assignment.job] = [assignment.model, assignment.frozen, assignment.local_start, base]
         self._models_by_job = dict(list(recent.items())[-CACHED_JOBS:])
         spool.keep_models({sha256 for kept in self._models_by_job.values() for sha256 in kept})

@@ -24,6 +24,7 @@ Reason = Literal[
     "no_mean",
     "not_finite",
     "partial",
+    "too_close",
     "too_many_cells",
     "too_many_classes",
     "unchecked",
@@ -41,6 +42,7 @@ REASONS: Meanings[Reason] = Meanings(
     ),
     not_finite="it was NaN or infinite on some samples",
     partial=f"metrics() gave it for only some batches; for F1, AUC or RMSE, {_USE_PREDICTIONS}",
+    too_close="the scores lie too close together for the fixed bins of a masked sum",
     too_many_cells=f"the confusion matrix has over {MAX_CELLS:,} cells that are not empty",
     too_many_classes=f"it is measured for at most {MAX_COLUMNS} classes",
     unchecked=(

@@ -1,9 +1,11 @@
 """The messages of secure aggregation. docs/secure-aggregation.md describes the protocol."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
+from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Count, Label, Meanings, Message, Name, Open, Sha256
 from emberfl_shared.wire.evaluation import MAX_METRICS, Reason
 from emberfl_shared.wire.layout import MAX_MODEL_BYTES, MAX_TENSORS
@@ -12,6 +14,7 @@ MAX_HOLDERS = 8
 MAX_COHORT = 1 << 16
 MAX_SECTIONS = 4096
 MAX_MASKED_BYTES = 4 * MAX_MODEL_BYTES  # A value of one byte may travel as four.
+MAX_WIDE_BYTES = 4 << 20  # in one section
 PART_BYTES = 1_000_000  # of a key holder's answer; it fits through a proxy that allows 1 MB
 
 PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -38,9 +41,16 @@ class Terms(Message):
     grid: Annotated[list[Scale], Field(max_length=MAX_TENSORS)] = Field(default_factory=list)
     weighting: Literal["samples", "equal"] = "samples"
 
+    @model_validator(mode="after")
+    def _has_distinct_keys(self) -> "Terms":
+        # One mask added twice would leave each value's lowest bit bare.
+        if len({holder.key for holder in self.holders}) < len(self.holders):
+            raise ValueError("two key holders have the same key")
+        return self
+
 
 class Section(Message):
-    """A run of unsigned little-endian integers, which is summed with its equals alone."""
+    """A run of little-endian integers, which is summed with its equals alone."""
 
     name: SectionName
     width: Annotated[int, Field(ge=1)]  # of each, in bytes
@@ -50,10 +60,14 @@ class Section(Message):
     def size(self) -> int:
         return self.width * self.count
 
+    @property
+    def is_wide(self) -> bool:
+        return self.width not in (2, 4, 8)
+
     @model_validator(mode="after")
-    def _is_one_number_or_machine_words(self) -> "Section":
-        if self.count > 1 and self.width not in (2, 4, 8):
-            raise ValueError("several integers are 2, 4 or 8 bytes wide")
+    def _fits_in_memory(self) -> "Section":
+        if self.is_wide and self.size > MAX_WIDE_BYTES:
+            raise ValueError(f"wide integers take at most {MAX_WIDE_BYTES:,} bytes")
         return self
 
 
@@ -122,6 +136,12 @@ REFUSAL_MEANINGS: Meanings[HolderRefusal] = Meanings(
     too_few="the set has fewer devices than the least count",
     too_many="the set has more devices than the grid has room for",
 )
+
+
+class RefusedSetError(EmberError):
+    def __init__(self, refusal: HolderRefusal, at_fault: Iterable[Member] = ()) -> None:
+        super().__init__(REFUSAL_MEANINGS[refusal])
+        self.refusal, self.devices = refusal, sorted({member.device for member in at_fault})
 
 
 class Answer(Message):

@@ -1,0 +1,105 @@
+"""`emberfl-agent keys`."""
+
+from pathlib import Path
+
+import click
+
+from emberfl_agent.commands.options import home_option
+from emberfl_agent.key_holder.ledger import Ledger
+from emberfl_agent.storage.home import AgentSettings, Home
+from emberfl_shared.errors import EmberError
+from emberfl_shared.privacy.envelopes import device_key
+from emberfl_shared.settings_file import suggest, validate
+
+
+class _Key(click.ParamType):
+    name = "key"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        key = value.strip().lower()
+        if len(key) != 64 or key.strip("0123456789abcdef"):
+            self.fail("a key is 64 hex digits, as `emberfl-agent keys show` prints it", param, ctx)
+        return key
+
+
+@click.group("keys")
+def keys_group() -> None:
+    """Show, pin and admit the public keys of secure aggregation.
+
+    Get each key from its owner, by a way that does not pass through the aggregator.
+    """
+
+
+@keys_group.command("show")
+@home_option
+def show_keys(home: Path) -> None:
+    """Show this agent's keys, and those that it has pinned or admitted."""
+    folder = Home(home)
+    name, settings = folder.membership().name, folder.settings()
+    holder = Ledger(folder.key_holder).public_key
+    if settings.tasks or not holder:
+        click.echo(
+            f"device      {device_key(bytes.fromhex(folder.identity().sealing_secret))}  {name}"
+        )
+    for pinned in settings.privacy.key_holders:
+        click.echo(f"pinned      {pinned}")
+    if holder:
+        click.echo(f"key holder  {holder}  {name}")
+        for device, key in (settings.admitted or {}).items():
+            click.echo(f"admitted    {key}  {device}")
+        if settings.admitted is None:
+            click.echo("It counts any device, until one is admitted.", err=True)
+
+
+@keys_group.command("pin")
+@click.argument("keys", metavar="KEY...", type=_Key(), nargs=-1, required=True)
+@click.option("--least-count", type=int, help="Of devices in any sum.  [default: 3]")
+@home_option
+def pin_keys(keys: tuple[str, ...], least_count: int | None, home: Path) -> None:
+    """On a device: work only for jobs that these key holders protect. Replaces earlier pins."""
+    folder = Home(home)
+    folder.membership()
+    with folder.editing():
+        settings = folder.settings()
+        demands = dict(settings.privacy) | {"key_holders": list(dict.fromkeys(keys))}
+        if least_count is not None:
+            demands["least_count"] = least_count
+        folder.save_settings(validate(AgentSettings, dict(settings) | {"privacy": demands}))
+    click.echo("Pinned. Restart the agent for that to hold.", err=True)
+
+
+@keys_group.command("admit")
+@click.argument("key", type=_Key())
+@click.argument("name")
+@home_option
+def admit_device(key: str, name: str, home: Path) -> None:
+    """On a key holder: count the device with KEY. Only admitted devices count from then on."""
+    folder = _holders_home(home)
+    with folder.editing():
+        settings = folder.settings()
+        admitted = (settings.admitted or {}) | {name: key}
+        folder.save_settings(validate(AgentSettings, dict(settings) | {"admitted": admitted}))
+    click.echo(f"Admitted. Devices that count: {len(set(admitted.values()))}.", err=True)
+
+
+@keys_group.command("dismiss")
+@click.argument("name")
+@home_option
+def dismiss_device(name: str, home: Path) -> None:
+    """On a key holder: stop counting the device that was admitted as NAME."""
+    folder = _holders_home(home)
+    with folder.editing():
+        settings = folder.settings()
+        admitted = dict(settings.admitted or {})
+        if admitted.pop(name, None) is None:
+            raise EmberError(f"no device was admitted as {name!r}{suggest(name, admitted)}")
+        folder.save_settings(settings.model_copy(update={"admitted": admitted}))
+    click.echo(f"Dismissed. Devices that count: {len(set(admitted.values()))}.", err=True)
+
+
+def _holders_home(home: Path) -> Home:
+    folder = Home(home)
+    folder.membership()
+    if not folder.key_holder.exists():
+        raise EmberError(f"{folder.path} is no key holder's home; join with --key-holder first")
+    return folder

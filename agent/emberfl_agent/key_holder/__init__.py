@@ -1,0 +1,1 @@
+"""What an agent that joined with --key-holder keeps and computes."""

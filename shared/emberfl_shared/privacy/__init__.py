@@ -1,0 +1,1 @@
+"""Secure aggregation and differential privacy, with no I/O."""
