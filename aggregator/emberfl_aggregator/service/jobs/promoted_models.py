@@ -9,8 +9,7 @@ from sqlmodel import Session, select
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.devices import job_updates
-from emberfl_aggregator.service.jobs import bases, promotions
+from emberfl_aggregator.service.jobs import bases, job_updates, promotions
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
 from emberfl_aggregator.store.tables import DeviceRow, JobRow, OfferRow, PromotionRow, RoundRow

@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 
-from emberfl_aggregator.service.devices import enrolment, job_updates
+from emberfl_aggregator.service.devices import enrolment
+from emberfl_aggregator.service.jobs import job_updates
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.service.rounds import deliveries
 from emberfl_aggregator.web import workers
