@@ -7,11 +7,22 @@ from collections import Counter
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)[.,]0+$")
 _SCIENTIFIC = re.compile(r"-?\d\.\d{6,}e\+0\d")  # as numpy.savetxt writes a class number
 _SUMMARY = re.compile(r"(.+ )?(sub)?(totals?|totale|sum|summe|gesamt|average|mean):?")
+_MISSING = re.compile(
+    r"[-?.\u2013\u2014]*|[<(\[]?(n[/.]?a\.?|nat|none|null|nil|missing|undefined)[>)\]]?|\\n"
+    r"|[-+]?(nan(\(\w+\))?|inf|infinity|\u221e|1\.#(ind|inf|qnan)0*)"  # C and its runtimes
+    # a spreadsheet's errors, in its several languages
+    r"|#[\w/ ¡¿]+[!?]|#(n/?a|nv|div/0|\w/\w|getting_data)|#{3,}|err:\d+",
+    re.IGNORECASE,
+)
 
 
 def printable(text: str) -> str:
     """Text from elsewhere, with nothing left in it that a terminal would obey."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def is_missing(text: str) -> bool:
+    return bool(_MISSING.fullmatch(text))
 
 
 def folded(text: str) -> str:

@@ -14,9 +14,10 @@ from emberfl_agent.tasks.params import TableParams
 from emberfl_agent.tasks.table_encoding import Encoding
 from emberfl_agent.tasks.tally import Tally
 from emberfl_shared.tables.headers import MissingColumnsError
-from emberfl_shared.tables.numerals import Mark, is_missing
+from emberfl_shared.tables.numerals import Mark
 from emberfl_shared.tables.reading import Bookmark, read_piece
 from emberfl_shared.tables.rows import AmbiguousNumberError, Rows
+from emberfl_shared.text import is_missing
 
 Samples = NDArray[Any]  # records of `PieceReader.record`
 _MAX_LABELS = 20  # unlisted ones that a piece counts one by one

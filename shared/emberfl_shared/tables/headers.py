@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache
 
 from emberfl_shared.errors import EmberError
 from emberfl_shared.tables.cells import SEPARATORS, Cells, by_width, matching
-from emberfl_shared.tables.numerals import is_missing, number
+from emberfl_shared.tables.numerals import number
 from emberfl_shared.tables.tearing import close_quotes
-from emberfl_shared.text import column_key, folded
+from emberfl_shared.text import column_key, folded, is_missing
 
 HEADER_WITHIN = 50  # rows
 _MAX_WATCHED = 24  # names, of which a later header must have one
@@ -87,6 +87,42 @@ def first_header(lines: list[str], required: Sequence[str]) -> tuple[int, Header
         f"needs a header row with the columns {', '.join(required)}; "
         f"not found: {', '.join(missing)}"
     )
+
+
+def likely_headings(lines: list[str]) -> list[str]:
+    """Of a table whose columns nobody has named: its first full row, if that holds only names.
+
+    They may leave the device, so a row that could be a sample is never taken.
+    """
+    lines = [line for line in lines if line.strip(f" {SEPARATORS}")][: 4 * HEADER_WITHIN]
+
+    def usual_width(separator: str) -> tuple[int, int]:
+        widths = Counter(len(_cells(line, separator)) for line in lines if separator in line)
+        return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+    for separator in sorted(SEPARATORS, key=usual_width, reverse=True):
+        width, rows = usual_width(separator)[1], lines.copy()
+        close_quotes(rows, separator, more=False)
+        rows = [row for row in rows if separator in row]
+        for at, row in enumerate(rows[:HEADER_WITHIN]):
+            headings = _header(row, separator).headings
+            named = [heading for heading in headings if column_key(heading)]
+            if len(headings) >= width - 1 and len(named) > max(width // 2, 1):
+                if _are_names(headings, tuple(rows[at + 1 :]), separator):
+                    return named
+                if any(map(_is_number, headings)) and len(headings) >= width:
+                    break
+    raise MissingColumnsError("has no row that is clearly a header; name the label's column")
+
+
+def _are_names(headings: Sequence[str], below: tuple[str, ...], separator: str) -> bool:
+    if any(map(_is_number, headings)) or not below:
+        return False
+    numeric, values = _contents(below, separator)
+    if numeric:
+        above = [headings[at] for at in numeric if at < len(headings)]
+        return sum(_is_wordy(name) and not is_missing(name) for name in above) >= len(numeric) / 2
+    return not values & (_keys(list(headings)) - {""})
 
 
 def naming_lines(lines: Cells, header: Header, required: Sequence[str]) -> list[int]:

@@ -13,15 +13,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from emberfl_shared.tables.cells import Cells, matching
+from emberfl_shared.text import is_missing
 
 Mark = Literal[".", ","]
-_MISSING = re.compile(
-    r"[-?.\u2013\u2014]*|[<(\[]?(n[/.]?a\.?|nat|none|null|nil|missing|undefined)[>)\]]?|\\n"
-    r"|[-+]?(nan(\(\w+\))?|inf|infinity|\u221e|1\.#(ind|inf|qnan)0*)"  # C and its runtimes
-    # a spreadsheet's errors, in its several languages
-    r"|#[\w/ ¡¿]+[!?]|#(n/?a|nv|div/0|\w/\w|getting_data)|#{3,}|err:\d+",
-    re.IGNORECASE,
-)
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _SIGNS = re.compile(r"^'|^=\"|\"$| ?(%|°[CF]?)$| ?[$€£¥] ?")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")  # as accounts write it
@@ -35,10 +29,6 @@ _FORMS = {
 }
 _TWO_WAYS = r"^[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*$"
 _VOTERS = 100  # cells of each column
-
-
-def is_missing(text: str) -> bool:
-    return bool(_MISSING.fullmatch(text))
 
 
 def number(text: str, mark: Mark) -> float:

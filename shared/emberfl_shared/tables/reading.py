@@ -16,6 +16,7 @@ from emberfl_shared.tables.headers import (
     MissingColumnsError,
     first_header,
     later_header,
+    likely_headings,
     naming_lines,
 )
 from emberfl_shared.tables.rows import Rows, rows_of
@@ -49,6 +50,12 @@ def read_table(path: Path, required: Sequence[str], names: Collection[str] = ())
         raise EmberError(f"cannot read {path}: {error.strerror}") from None
     except EmberError as error:
         raise EmberError(f"{path} {error}") from None
+
+
+def headings_of(path: Path) -> list[str]:
+    piece = next(pieces_of(path))
+    text, _ = _decoded(piece, Bookmark(), (), more=len(piece) == PIECE_BYTES)
+    return likely_headings(without_zeros(text)[0])
 
 
 def pieces_of(path: Path, first: int = 0) -> Iterator[bytes]:

@@ -19,7 +19,6 @@ class DataSummary(Message):
     samples: int
     device_count: int
     devices: dict[str, DeviceData]  # empty under secure aggregation
-    partial: list[str] = Field(default_factory=list)  # the columns that some devices lack
     withheld: list[str] = Field(default_factory=list)  # what was left out, and why, in words
 
 

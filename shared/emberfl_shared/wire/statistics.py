@@ -75,6 +75,7 @@ class Column(Message):
 
     count: int  # of the values that the figures rest on
     missing: int = 0  # empty, NaN, or no number among numbers
+    lacking: int = 0  # devices that have nothing of this name
     mean: Any = None
     std: Any = None  # of the population, as NumPy's is
     histogram: list[tuple[float, float, int]] = Field(default_factory=list)  # from, below, count

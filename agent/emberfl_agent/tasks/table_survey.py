@@ -1,0 +1,132 @@
+"""Counts what every column of a folder of tables holds, a piece at a time. Needs no torch."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from emberfl_agent.tasks import csv_files, files
+from emberfl_agent.tasks.surveys import Survey, Tick
+from emberfl_shared.errors import EmberError
+from emberfl_shared.statistics import counting
+from emberfl_shared.statistics.counting import ColumnCounter
+from emberfl_shared.statistics.exact_sums import Floats
+from emberfl_shared.tables.headers import MissingColumnsError
+from emberfl_shared.tables.numerals import Mark
+from emberfl_shared.tables.reading import headings_of, read_table
+from emberfl_shared.tables.rows import AmbiguousNumberError, Rows
+from emberfl_shared.text import column_key, summaries
+
+_MOSTLY = 0.9  # the share of a column's cells that makes it one of numbers
+
+
+class _BothWays:
+    """Only the whole of a column shows whether it holds numbers or labels."""
+
+    def __init__(self, name: str, *, is_text: bool) -> None:
+        self._numbers, self._texts = ColumnCounter(name), ColumnCounter(name)
+        self._is_text, self._no_numbers = is_text, 0
+
+    def add(self, rows: Rows, values: Floats) -> None:
+        name, finite = self._numbers.name, np.isfinite(values)
+        if self._is_text:
+            finite[:] = False
+        else:
+            self._numbers.add_numbers(values)
+            self._no_numbers += int(np.isinf(values).sum())
+        is_few = len(self._numbers.labels) <= counting.MOST_WHOLE
+        whole = finite & (values == np.floor(values)) & is_few
+        codes, others = _counts(rows, name, whole), _counts(rows, name, ~finite)
+        self._numbers.add_labels(codes)
+        self._texts.missing += others.pop("", 0)
+        self._texts.add_labels(codes + others)
+        self._texts.labelled += int((finite & ~whole).sum())  # They are taken to be rare.
+
+    def settled(self) -> ColumnCounter:
+        numbers = self._numbers.numbers
+        is_numeric = numbers and numbers >= _MOSTLY * (numbers + self._no_numbers)
+        counter = self._numbers if is_numeric else self._texts
+        counter.labels = counting.under_usual_spellings(counter.labels)
+        return counter
+
+
+def survey(data: Path, params: Mapping[str, Any], tick: Tick) -> Survey:
+    """Of `params` it heeds `label`, `categories` and `decimal`, if they are there."""
+    folder, (found, _) = csv_files.find(data)
+    set_aside = csv_files.set_aside([file.name for file in found])
+    label = [str(params["label"])] if params.get("label") else []
+    texts = {column_key(str(name)) for name in (*label, *params.get("categories", ()))}
+    decimal: Mark | None = params["decimal"] if params.get("decimal") in (".", ",") else None
+    columns: dict[str, _BothWays] = {}
+    samples, refusal = 0, None
+    for path in (folder / file.name for file in found if file.name not in set_aside):
+        try:
+            for rows, values in _blocks(path, label, decimal, texts):
+                samples += len(rows)
+                for name, column in values.items():
+                    if name not in columns:
+                        columns[name] = _BothWays(name, is_text=column_key(name) in texts)
+                    columns[name].add(rows, column)
+                tick()
+        except AmbiguousNumberError as error:
+            raise AmbiguousNumberError(f"{path}, {error}; `decimal` says which") from None
+        except (EmberError, OSError, UnicodeError) as error:
+            files.skipping(path, "it cannot be read", error)
+            refusal = error
+    if refusal and not samples:
+        raise refusal
+    return Survey(samples, [columns[name].settled() for name in sorted(columns)])
+
+
+def _blocks(
+    path: Path, label: list[str], decimal: Mark | None, texts: set[str]
+) -> Iterator[tuple[Rows, dict[str, Floats]]]:
+    header, mark = None, None
+    for section in read_table(path, _required(path, label)):
+        if section.header.lacks(label):
+            continue
+        names = [name for name in section.header.names if counting.is_fit_to_name(name)]
+        names = [name for name, count in Counter(names).items() if count == 1]
+        counting.require_few_columns(len(names))
+        if not names or not len(rows := section.reaching(names)):
+            continue
+        numeric = [name for name in names if column_key(name) not in texts]
+        known = mark if rows.header == header else None
+        mark, header = known or rows.mark(numeric, mark or decimal), rows.header
+        values = rows.numbers(names, mark)
+        kept = _samples_among(rows, names, values)
+        yield rows.where(kept), dict(zip(names, values[kept].T, strict=True))
+
+
+def _required(path: Path, label: list[str]) -> list[str]:
+    """The names by which the header is found, here and wherever a logger writes it again."""
+    if label:
+        with suppress(MissingColumnsError):
+            headings = headings_of(path)
+            if column_key(label[0]) in map(column_key, headings):
+                return list(dict.fromkeys([*label, *headings]))
+        return label
+    return headings_of(path)
+
+
+def _samples_among(rows: Rows, names: list[str], values: Floats) -> Any:
+    """Not a row of units, nor a total that a spreadsheet has added."""
+    finite, texts = np.isfinite(values), np.isinf(values)
+    numeric = finite.mean(axis=0) > 0.5
+    kept = finite.any(axis=1) | ~texts[:, numeric].any(axis=1)
+    for name, is_text in zip(names, texts.T, strict=True):
+        if totals := summaries(_counts(rows, name, is_text)):
+            kept &= [text not in totals for text in rows.texts(name)]
+    return kept
+
+
+def _counts(rows: Rows, name: str, chosen: Any) -> Counter[str]:
+    counts = Counter[str]()
+    if chosen.any():
+        found = rows.cells(name).filter(chosen).value_counts()
+        for text, count in zip(*(part.to_pylist() for part in found.flatten()), strict=True):
+            counts[text.strip()] += count
+    return counts
