@@ -15,6 +15,7 @@ class RoundKind:
 
 
 KINDS = {
+    "describe": RoundKind(),
     "initialize": RoundKind(),
     "train": RoundKind(uses_gpu=True, trains=True),
     "evaluate": RoundKind(uses_gpu=True),

@@ -1,5 +1,10 @@
 """The job.toml that `emberfl job init` writes. Its defaults are read from `JobSpec`."""
 
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
 import tomli_w
 
 from emberfl_shared.job_spec import JobSpec
@@ -22,21 +27,52 @@ SUGGESTED = {
     "seed": "",
     "reproducible": "true waits for every device, and gives the same model each time",
 }
+# What suits each built-in task.
+BUILT_IN: dict[str, dict[str, Any]] = {
+    "digits": {"learning_rate": 0.2},
+    "images": {"learning_rate": 0.03},
+    "mnist": {"learning_rate": 0.03},
+    "speech": {"learning_rate": 0.2},
+    "table": {"batch_size": 32, "learning_rate": 0.1},
+}
 COMMENT_COLUMN = 28
 
 
-def job_toml(spec: JobSpec) -> str:
+def job_toml(spec: JobSpec, remarks: Sequence[str] = ()) -> str:
     def line(key: str, comment: str, prefix: str = "") -> str:
-        setting = prefix + tomli_w.dumps({key: getattr(spec, key)}).strip()
+        setting = prefix + toml_lines({key: getattr(spec, key)}, "")[0]
         return f"{setting:<{COMMENT_COLUMN}} # {comment}" if comment else setting
 
+    changed = spec.model_dump(exclude_defaults=True)
     lines = [
         "# Start it with `emberfl job submit`. docs/jobs.md has every key.",
         *(line(key, comment) for key, comment in SET.items()),
         "",
-        *(line(key, comment, "# ") for key, comment in SUGGESTED.items()),
+        *(line(key, comment, "# " * (key not in changed)) for key, comment in SUGGESTED.items()),
         "",
+        *(toml_lines(changed["privacy"], "privacy") if "privacy" in changed else ()),
+        *(f"# {remark}" for remark in remarks),
         "# What stands below this heading goes to the task.",
-        "[params]",
+        *toml_lines(spec.params, "params"),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
+
+
+def toml_lines(table: dict[str, Any], heading: str) -> list[str]:
+    """With each list on one line, or a table of 40 columns would take 200."""
+
+    def text(value: object) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(text, value))}]"
+        return tomli_w.dumps({"x": value}).removeprefix("x = ").rstrip("\n")
+
+    lines = [f"[{heading}]"] if heading else []
+    for key, value in table.items():
+        if not isinstance(value, dict):
+            bare = re.fullmatch(r"[\w-]+", key, re.ASCII)
+            lines.append(f"{key if bare else json.dumps(key, ensure_ascii=False)} = {text(value)}")
+    lines.append("")
+    for key, value in table.items():
+        if isinstance(value, dict):
+            lines += toml_lines(value, f"{heading}.{key}".lstrip("."))
+    return lines

@@ -1,9 +1,12 @@
 """The loss, predictions and metrics of every built-in task."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from emberfl_agent import Task
+from emberfl_agent.task import Context, Task
+from emberfl_shared.statistics import fleet_params
 
 Batch = tuple[Tensor, Tensor]
 
@@ -34,6 +37,12 @@ class Classifier(Task):
 def loss_and_accuracy(scores: Tensor, labels: Tensor) -> dict[str, float | Tensor]:
     right = int((scores.argmax(dim=1) == labels).sum())
     return {"loss": F.cross_entropy(scores, labels), "accuracy": right / labels.numel()}
+
+
+def params_of(task: Task, built_in: str) -> dict[str, Any]:
+    """What the job leaves out of its [params] comes from its statistics, if it has any."""
+    statistics = task.context.statistics if isinstance(task.context, Context) else {}
+    return fleet_params.completed(built_in, task.params, statistics)
 
 
 def _has_own_predictions(task: Task) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,11 +12,13 @@ from emberfl_agent.tasks import class_folders, files
 from emberfl_agent.tasks.classifier import Classifier
 from emberfl_agent.tasks.file_samples import FileSamples, Sample, cache_for
 from emberfl_agent.tasks.params import FolderParams
+from emberfl_agent.tasks.surveys import Survey, Surveyor, Tick
 from emberfl_agent.tasks.tally import Tally
 from emberfl_shared.errors import EmberError
+from emberfl_shared.statistics.fleet_params import LABEL
 
 
-class FolderClassifier(Classifier):
+class FolderClassifier(Classifier, Surveyor):
     suffixes: tuple[str, ...]
 
     @functools.cached_property
@@ -29,6 +32,10 @@ class FolderClassifier(Classifier):
     @abstractmethod
     def expand(self, features: Tensor) -> Tensor:
         """The model's input, from what `read` gave."""
+
+    def measure(self, path: Path) -> dict[str, float]:
+        """For statistics, from the file's header. Raises EmberError if the file is bad."""
+        return {}
 
     def windows(self, folder: Path, file: files.File) -> range:
         return range(1)
@@ -47,14 +54,28 @@ class FolderClassifier(Classifier):
     def sample_ids(self, dataset: FileSamples) -> Iterator[str]:
         return dataset.ids()
 
+    def survey_files(self, data_dir: Path, tick: Tick) -> Survey:
+        _require_folder(data_dir)
+        values: defaultdict[str, list[object]] = defaultdict(list)
+        for sample in class_folders.labelled(data_dir, self.suffixes, None, Tally()):
+            tick()
+            path = data_dir / sample.file.name
+            try:
+                found = {} if sample.set_aside else {LABEL: sample.label, **self.measure(path)}
+            except EmberError as error:
+                files.skipping(path, "it cannot be read", error)
+                continue
+            for name, value in found.items():
+                values[name].append(value)
+        return Survey(len(values[LABEL]), values)
+
     @functools.cached_property
     def _listed(self) -> dict[Path, tuple[class_folders.Sides, Tally]]:
         """Validation uses the listing that was made for training."""
         return {}
 
     def _samples(self, folder: Path, *, validation: bool) -> FileSamples:
-        if not folder.is_dir():
-            raise EmberError(f"{folder} must be a folder, with a folder in it for each class")
+        _require_folder(folder)
         if folder not in self._listed:
             self._listed[folder] = class_folders.divided(folder, self.suffixes, self.settings)
         (sides, listed), samples, tally = self._listed[folder], [], Tally()
@@ -70,3 +91,8 @@ class FolderClassifier(Classifier):
         cache = cache_for(self.settings.cache_megabytes, kind)
         classes = self.settings.classes
         return FileSamples(folder, samples, cache, self.read, self.expand, tally, classes)
+
+
+def _require_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise EmberError(f"{folder} must be a folder, with a folder in it for each class")

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from emberfl_agent.tasks.classifier import Classifier
 from emberfl_agent.tasks.idx import Bytes, Split, read_split
+from emberfl_agent.tasks.surveys import Survey, Surveyor, Tick
 from emberfl_shared.errors import EmberError
+from emberfl_shared.statistics.fleet_params import LABEL
 
 CLASSES = 10
 
@@ -29,8 +31,12 @@ class Images:
         image = self._levels.take(self._images[position])
         return torch.from_numpy(image), int(self._labels[position])
 
+    def survey(self) -> Survey:
+        brightness = self._images.mean(axis=(1, 2, 3)) / 255
+        return Survey(len(self), {LABEL: self._labels.astype(str), "brightness": brightness})
 
-class IdxClassifier(Classifier):
+
+class IdxClassifier(Classifier, Surveyor):
     side: int
     mean: float  # of pixels scaled to 0..1
     deviation: float
@@ -46,6 +52,9 @@ class IdxClassifier(Classifier):
 
     def validation_dataset(self, data_dir: Path) -> Images | None:
         return self._read(Path(data_dir), "t10k")
+
+    def survey_files(self, data_dir: Path, tick: Tick) -> Survey:
+        return self.dataset(data_dir).survey()
 
     def _read(self, folder: Path, split: Split) -> Images | None:
         found = read_split(folder, split)

@@ -12,6 +12,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
 from torch import Tensor, nn
 
 from emberfl_agent.tasks.class_folders import IMAGE_SUFFIXES
+from emberfl_agent.tasks.classifier import params_of
 from emberfl_agent.tasks.folder_classifier import FolderClassifier
 from emberfl_agent.tasks.image_nets import NETS
 from emberfl_agent.tasks.params import ImageParams
@@ -34,7 +35,7 @@ class Images(FolderClassifier):
 
     @functools.cached_property
     def settings(self) -> ImageParams:
-        return ImageParams.read(self.params)
+        return ImageParams.read(params_of(self, "images"))
 
     def model(self) -> nn.Module:
         model = NETS[self.settings.model](len(self.settings.classes), self.settings.side)
@@ -52,6 +53,15 @@ class Images(FolderClassifier):
         except Exception as error:  # Pillow's decoders raise errors of many kinds.
             raise EmberError(str(error)) from error
         return torch.from_numpy(np.array(pixels)).permute(2, 0, 1).contiguous()
+
+    def measure(self, path: Path) -> dict[str, float]:
+        try:
+            with Image.open(path, formats=_FORMATS) as opened:
+                return {"width": opened.width, "height": opened.height}
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise EmberError(str(error)) from error
 
     def expand(self, features: Tensor) -> Tensor:
         return features.float().sub_(_MEAN).div_(_DEVIATION)

@@ -30,13 +30,19 @@ _TAG = re.compile(rb".?([\w ]{4}...\0|ID3[\2-\4]|APETAGEX|LYRICSBEGIN)", re.DOTA
 
 def count_windows(path: Path, seconds: float) -> int:
     """A last one that would be mostly padding is left out, unless it is the only one."""
+    frames, rate = length_of(path)
+    return max(1, int(frames / rate / seconds + 0.5))
+
+
+def length_of(path: Path) -> tuple[int, int]:
+    """Its frames, and how many of them make a second."""
     with _opened(path) as sound:
         frames, rate = sound.frames, sound.samplerate
     with _opened_at(path, frames - 1) as (sound, reached):
         frames = reached + len(_read(sound, 1))
     if not frames:
         raise EmberError("it holds no audio")
-    return max(1, int(frames / rate / seconds + 0.5))
+    return frames, rate
 
 
 def read_window(path: Path, window: int, seconds: float) -> tuple[NDArray[np.float32], int]:

@@ -11,7 +11,7 @@ from torchaudio import transforms
 from emberfl_agent.tasks import files, sounds
 from emberfl_agent.tasks.bc_resnet import bc_resnet
 from emberfl_agent.tasks.class_folders import SOUND_SUFFIXES
-from emberfl_agent.tasks.classifier import Batch
+from emberfl_agent.tasks.classifier import Batch, params_of
 from emberfl_agent.tasks.folder_classifier import FolderClassifier
 from emberfl_agent.tasks.params import SpeechParams
 from emberfl_shared.errors import EmberError
@@ -31,7 +31,7 @@ class Speech(FolderClassifier):
 
     @functools.cached_property
     def settings(self) -> SpeechParams:
-        return SpeechParams.read(self.params)
+        return SpeechParams.read(params_of(self, "speech"))
 
     def model(self) -> nn.Module:
         return bc_resnet(len(self.settings.classes), self.settings.width)
@@ -48,6 +48,10 @@ class Speech(FolderClassifier):
         if not features.isfinite().all():
             raise EmberError("it holds samples that are NaN or infinite")
         return features[None]
+
+    def measure(self, path: Path) -> dict[str, float]:
+        frames, rate = sounds.length_of(path)
+        return {"seconds": frames / rate, "rate": rate}
 
     def expand(self, features: Tensor) -> Tensor:
         return features.float()

@@ -10,19 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from emberfl_agent.tasks.classifier import Classifier
+from emberfl_agent.tasks import table_survey
+from emberfl_agent.tasks.classifier import Classifier, params_of
 from emberfl_agent.tasks.params import TableParams
+from emberfl_agent.tasks.surveys import Survey, Surveyor, Tick
 from emberfl_agent.tasks.table_encoding import Encoding
 from emberfl_agent.tasks.table_rows import Block, RowReader
 from emberfl_agent.tasks.table_samples import RowIds, TableSamples
 
 
-class Table(Classifier):
+class Table(Classifier, Surveyor):
     name = "table"
 
     @functools.cached_property
     def settings(self) -> TableParams:
-        return TableParams.read(self.params)
+        return TableParams.read(params_of(self, "table"))
 
     @functools.cached_property
     def _encoding(self) -> Encoding:
@@ -45,6 +47,9 @@ class Table(Classifier):
 
     def sample_ids(self, dataset: TableSamples) -> RowIds:
         return dataset.ids()
+
+    def survey_files(self, data_dir: Path, tick: Tick) -> Survey:
+        return table_survey.survey(data_dir, self.params, tick)
 
     def encode(self, row: Mapping[str, object]) -> Tensor:
         """The model's input for a row, whose keys are the columns as [params] spells them."""

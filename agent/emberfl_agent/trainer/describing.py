@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from emberfl_agent.task import Task
 from emberfl_agent.tasks.surveys import Survey, Surveyor, Tick
+from emberfl_agent.trainer import hooks
 from emberfl_agent.trainer.failures import NoSamplesError, WorkError, reading_data
 from emberfl_shared.errors import EmberError
 from emberfl_shared.statistics import counting
@@ -25,9 +26,8 @@ def report_of(task: Task, data_dir: Path, min_samples: int, tick: Tick = lambda:
             survey = task.survey_files(data_dir, tick)
         else:
             dataset = task.dataset(data_dir)
-            survey = Survey(len(dataset), {})
-            if survey.samples >= min_samples and (values := task.describe_data(dataset)) is not None:
-                survey = Survey(len(dataset), _named(values))
+            describes = hooks.uses(type(task), "describe_data") and len(dataset) >= min_samples
+            survey = Survey(len(dataset), _named(task.describe_data(dataset)) if describes else {})
     if not survey.samples:
         raise NoSamplesError(f"there are no samples in {data_dir}")
     if survey.samples < min_samples:
@@ -56,10 +56,12 @@ def report_from(values: Mapping[str, Any], samples: int, min_samples: int) -> Da
 def _reads_as_built_in(task: Task) -> bool:
     own = type(task)
     is_built_in = own.dataset.__module__.startswith("emberfl_agent.tasks.")
-    return is_built_in and own.describe_data is Task.describe_data
+    return is_built_in and not hooks.uses(own, "describe_data")
 
 
 def _named(values: Any) -> Mapping[str, Any]:
+    if values is None:
+        return {}
     if hasattr(values, "items"):  # as a pandas DataFrame has
         named = dict(values.items())
         if all(isinstance(name, str) for name in named):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import Depends, Header, Path, Query, Response
 
+from emberfl_aggregator.decisions.program import STATISTICS_ROUND
 from emberfl_aggregator.service import events
 from emberfl_aggregator.service.actions import Actor
 from emberfl_aggregator.service.paging import Window
@@ -15,7 +16,7 @@ from emberfl_shared.views import MAX_PAGE
 
 Offset = Annotated[int, Query(ge=0, le=10**9)]
 Limit = Annotated[int, Query(ge=0, le=MAX_PAGE)]
-RoundNumber = Annotated[int, Path(ge=0, le=10**9)]
+RoundNumber = Annotated[int, Path(ge=STATISTICS_ROUND, le=10**9)]
 
 
 async def _window(offset: Offset = 0, limit: Limit = 100) -> Window:

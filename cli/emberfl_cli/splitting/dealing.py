@@ -1,14 +1,11 @@
 """Deals a data set out to a folder for each device, and writes the job that suits it."""
 
-import json
-import re
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tomli_w
 
+from emberfl_cli.job_template import BUILT_IN, toml_lines
 from emberfl_cli.splitting.folder_source import FolderSource
 from emberfl_cli.splitting.idx_source import IdxSource
 from emberfl_cli.splitting.source import Choices, Source
@@ -36,29 +33,9 @@ def read_source(task: str, data: Path, choices: Choices) -> Source:
 def job_toml(source: Source, devices: int) -> str:
     task = source.job["task"]
     job = {"name": task, "task": task, "rounds": 20, "devices_per_round": min(devices, 10)}
-    job |= source.job
+    job |= BUILT_IN[task] | source.job
     validate(JobSpec, job)
-    return "\n".join(_toml(job, ""))
-
-
-def _toml(table: dict[str, Any], heading: str) -> list[str]:
-    """With each list on one line, or a table of 40 columns would take 200."""
-
-    def text(value: object) -> str:
-        if isinstance(value, list):
-            return f"[{', '.join(map(text, value))}]"
-        return tomli_w.dumps({"x": value}).removeprefix("x = ").rstrip("\n")
-
-    lines = [f"[{heading}]"] if heading else []
-    for key, value in table.items():
-        if not isinstance(value, dict):
-            bare = re.fullmatch(r"[\w-]+", key, re.ASCII)
-            lines.append(f"{key if bare else json.dumps(key, ensure_ascii=False)} = {text(value)}")
-    lines.append("")
-    for key, value in table.items():
-        if isinstance(value, dict):
-            lines += _toml(value, f"{heading}.{key}".lstrip("."))
-    return lines
+    return "\n".join(toml_lines(job, ""))
 
 
 def owners_of(source: Source, how: Training, devices: int, seed: int) -> Array:

@@ -39,7 +39,7 @@ class FolderSource:
             params = class_params(counts, choices)
         params |= {"width": 1} if speech else {"model": "lenet"}
         settings = (SpeechParams if speech else ImageParams).read(params)
-        self.job = {"task": task, "learning_rate": 0.2 if speech else 0.03, "params": params}
+        self.job = {"task": task, "params": params}
         self._data = data
         used = class_folders.classified(data, found, settings, Tally())
         self._samples, labels = zip(*used, strict=True)

@@ -17,7 +17,7 @@ class IdxSource:
         self._parts = {split: part for split in _SPLITS if (part := idx.read_split(data, split))}
         if "train" not in self._parts:
             raise EmberError(f"{data} has no train-images-idx3-ubyte, gzipped or not")
-        self.job = {"task": task, "learning_rate": 0.03 if task == "mnist" else 0.2}
+        self.job = {"task": task}
         self.labels = np.concatenate([labels for _, labels in self._parts.values()])
         self.groups = np.arange(len(self.labels))
         self.held_out = self.groups >= len(self._parts["train"][1])

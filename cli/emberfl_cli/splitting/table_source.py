@@ -97,7 +97,7 @@ class TableSource:
         for name, column in sorted(self._columns.items()):
             if encoding := column.encoding():
                 params.setdefault(encoding[0], {})[name] = encoding[1]
-        self.job = {"task": "table", "batch_size": 32, "learning_rate": 0.1, "params": params}
+        self.job = {"task": "table", "params": params}
         settings = TableParams.read(params)
         classes = {x: settings.class_of(x) for x in set().union(*labels.values())}
         for label in sorted(x for x, number in classes.items() if number is None):

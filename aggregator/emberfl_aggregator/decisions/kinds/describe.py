@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emberfl_aggregator.decisions import data_differences, schedule
+from emberfl_aggregator.decisions import data_differences
 from emberfl_aggregator.decisions.kinds.base import Delivery, FleetFacts, Inputs, Kind, Outcome
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.errors import EmberError

@@ -4,6 +4,7 @@ from emberfl_aggregator.decisions import schedule
 from emberfl_aggregator.decisions.kinds.base import FleetFacts, Kind, Request
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.job_spec import JobSpec, count_of
+from emberfl_shared.views.scores import MAX_DEVICES
 
 MOST_SCORED = 100  # devices, unless the cohort is larger
 
@@ -15,6 +16,8 @@ class Evaluate(Kind):
 
     def rules(self, spec: JobSpec, fleet: FleetFacts) -> Rules:
         deadline = schedule.deadline_for(spec, fleet.typical_work)
+        if spec.only:
+            return Rules(max(min(fleet.size, MAX_DEVICES), 1), 0, deadline)
         if spec.reproducible:
             return schedule.reproducible_rules(spec, fleet.size, deadline)
         cohort = count_of(spec.devices_per_round, fleet.size)
