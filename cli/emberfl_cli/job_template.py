@@ -24,6 +24,8 @@ SUGGESTED = {
     "compression": 'or "int8", for slow links',
     "target": 'labels that a device must have, such as ["site=north"]',
     "keep_models": "how many rounds stay for export and rollback",
+    "accumulate": "batches to each step",
+    "statistics": "true begins with pooled statistics, which the task reads",
     "seed": "",
     "reproducible": "true waits for every device, and gives the same model each time",
 }
@@ -49,6 +51,7 @@ def job_toml(spec: JobSpec, remarks: Sequence[str] = ()) -> str:
         *(line(key, comment) for key, comment in SET.items()),
         "",
         *(line(key, comment, "# " * (key not in changed)) for key, comment in SUGGESTED.items()),
+        f"{'# epochs = 1':<{COMMENT_COLUMN}} # in place of steps",
         "",
         *(toml_lines(changed["privacy"], "privacy") if "privacy" in changed else ()),
         *(f"# {remark}" for remark in remarks),

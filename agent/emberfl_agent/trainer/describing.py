@@ -13,19 +13,22 @@ from emberfl_agent.task import Task
 from emberfl_agent.tasks.surveys import Survey, Surveyor, Tick
 from emberfl_agent.trainer import hooks
 from emberfl_agent.trainer.failures import NoSamplesError, WorkError, reading_data
+from emberfl_agent.trainer.unsupported import checked_dataset
 from emberfl_shared.errors import EmberError
 from emberfl_shared.statistics import counting
 from emberfl_shared.statistics.counting import ColumnCounter
 from emberfl_shared.wire.statistics import DataReport
 
 
-def report_of(task: Task, data_dir: Path, min_samples: int, tick: Tick = lambda: None) -> DataReport:
+def report_of(
+    task: Task, data_dir: Path, min_samples: int, tick: Tick = lambda: None
+) -> DataReport:
     """A task that describes nothing still has its samples counted."""
     with reading_data():
         if isinstance(task, Surveyor) and _reads_as_built_in(task):
             survey = task.survey_files(data_dir, tick)
         else:
-            dataset = task.dataset(data_dir)
+            dataset = checked_dataset(task.dataset(data_dir))
             describes = hooks.uses(type(task), "describe_data") and len(dataset) >= min_samples
             survey = Survey(len(dataset), _named(task.describe_data(dataset)) if describes else {})
     if not survey.samples:

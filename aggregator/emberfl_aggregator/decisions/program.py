@@ -48,7 +48,8 @@ def has_finished_training(spec: JobSpec, number: int) -> bool:
 
 def waits_for_all(spec: JobSpec, number: int) -> bool:
     """Whether it is the one round that waits even for devices that have long been off."""
-    return spec.only is None and number == (first_round(spec) or 1)
+    surely_describes = spec.statistics and not spec.initial_weights
+    return spec.only is None and number == (STATISTICS_ROUND if surely_describes else 1)
 
 
 def _training_rounds(spec: JobSpec) -> int:

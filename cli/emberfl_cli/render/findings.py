@@ -32,7 +32,7 @@ def evaluation(
         ("Model", title),
         ("Scores", words.scores(scores.metrics)),
         ("Scored on", _rests_on(scores.samples, scores.device_count)),
-        *score_lines.caveats(scores),
+        *(fact for fact in score_lines.summary(scores) if fact[0] in ("Worst site", "No figure")),
     ]
     return facts(head) + score_lines.tables(scores, params) + missing(found)
 

@@ -39,7 +39,10 @@ class ColumnCounter:
     def add_numbers(self, values: Floats) -> None:
         kept = exact_sums.on_grid(values)
         total, squares = exact_sums.sums_of(kept)
-        self.missing, self.numbers = self.missing + len(values) - len(kept), self.numbers + len(kept)
+        self.missing, self.numbers = (
+            self.missing + len(values) - len(kept),
+            self.numbers + len(kept),
+        )
         self._total, self._squares = self._total + total, self._squares + squares
         self._bins = self._bins.with_values(kept)
 
@@ -55,7 +58,9 @@ class ColumnCounter:
         if present < min_samples:
             told = {"withheld": 1} if present else {"missing": self.missing}
             return known.model_copy(update=told)
-        is_by_name = self.labelled == present and not (self.numbers and len(self.labels) > MOST_WHOLE)
+        is_by_name = self.labelled == present and not (
+            self.numbers and len(self.labels) > MOST_WHOLE
+        )
         labels = self.labels if is_by_name else Counter()
         named = [(x, n) for x, n in labels.most_common() if n >= least and is_fit_to_name(x)]
         figures = {
@@ -91,7 +96,9 @@ def under_usual_spellings(counts: Counter[str]) -> Counter[str]:
 
 def require_few_columns(count: int) -> None:
     if count > MAX_COLUMNS:
-        raise EmberError(f"there are {count:,} values to a sample, and the limit is {MAX_COLUMNS:,}")
+        raise EmberError(
+            f"there are {count:,} values to a sample, and the limit is {MAX_COLUMNS:,}"
+        )
 
 
 def report(samples: int, columns: Sequence[ColumnCounter], min_samples: int) -> DataReport:

@@ -42,7 +42,9 @@ def why_unfit(column: Column, label: Column) -> str | None:
         return "some devices or files lack it, and their rows would be skipped"
     if not column.count:
         return "it is empty"
-    if column.mean is None and (len(column.counts) > MAX_CATEGORIES or column.rare > column.count / 2):
+    if column.mean is None and (
+        len(column.counts) > MAX_CATEGORIES or column.rare > column.count / 2
+    ):
         return "its values hardly repeat; if it is free text, list it under `words`"
     return None
 

@@ -6,4 +6,6 @@ from emberfl_aggregator.decisions.kinds.evaluate import Evaluate
 from emberfl_aggregator.decisions.kinds.initialize import Initialize
 from emberfl_aggregator.decisions.kinds.train import Train
 
-KINDS: dict[str, Kind] = {kind.name: kind for kind in (Describe(), Initialize(), Train(), Evaluate())}
+KINDS: dict[str, Kind] = {
+    kind.name: kind for kind in (Describe(), Initialize(), Train(), Evaluate())
+}

@@ -83,7 +83,9 @@ def _require_one_shape(total: DataReport, reports: Mapping[str, DataReport]) -> 
             continue
         holders = defaultdict(list)
         for device, report in sorted(reports.items()):
-            holders[_shape(next((s for s in report.columns if s.name == name), None))].append(device)
+            holders[_shape(next((s for s in report.columns if s.name == name), None))].append(
+                device
+            )
         where = [f"{shape} on {_listed(devices)}" for shape, devices in holders.items()]
         how = f"it is {', but '.join(where)}" if where else "they do not all give the same"
         raise EmberError(f"the statistic {name!r} differs in shape between devices: {how}")

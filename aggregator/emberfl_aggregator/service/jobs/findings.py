@@ -42,8 +42,12 @@ def show(aggregator: Aggregator, name: str) -> Findings:
 
 def end_unanswered(tx: Transaction) -> None:
     """A job that trains waits for its quorum for ever. Somebody is waiting for one of these."""
-    lone = select(RoundRow, JobRow).join(JobRow).where(~queries.IS_LISTED, JobRow.state == "running")
-    for row, job in tx.session.exec(lone.where(RoundRow.state == "open", RoundRow.quorum > 0)).all():
+    lone = (
+        select(RoundRow, JobRow).join(JobRow).where(~queries.IS_LISTED, JobRow.state == "running")
+    )
+    for row, job in tx.session.exec(
+        lone.where(RoundRow.state == "open", RoundRow.quorum > 0)
+    ).all():
         work = queries.assignments_in(tx.session, row)
         is_at_work = any(a.state == "working" and not a.problem for a in work)
         if is_at_work or any(why == "busy" and until > tx.now for _, why, until, *_ in row.awaited):

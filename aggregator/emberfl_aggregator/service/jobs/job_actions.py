@@ -3,13 +3,13 @@
 from sqlmodel import Session, col, select
 from sqlmodel import update as update_rows
 
-from emberfl_aggregator.decisions import first_model, lanes, program, rounds, schedule
+from emberfl_aggregator.decisions import lanes, program, rounds, schedule
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import labels, queries
 from emberfl_aggregator.service.actions import Actor, act, on_job
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.jobs import model_files
+from emberfl_aggregator.service.jobs import initial_weights, model_files
 from emberfl_aggregator.service.refusals import ConflictError, UnchangedError
 from emberfl_aggregator.service.rounds import (
     assignments,
@@ -24,7 +24,6 @@ from emberfl_shared.durations import spoken
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobChange, JobSpec
 from emberfl_shared.settings_file import suggest, validate
-from emberfl_shared.tensors import Tensors
 from emberfl_shared.views import ENDED, JobState
 
 
@@ -33,10 +32,18 @@ def submit(aggregator: Aggregator, actor: str, spec: JobSpec) -> bool:
     with aggregator.database.read() as session:
         if _already_submitted(session, spec):
             return False
-        meant = validate(JobSpec, dict(spec) | {"target": labels.meant(session, spec.target)})
+        meant = validate(
+            JobSpec, spec.model_dump() | {"target": labels.meant(session, spec.target)}
+        )
         _roster(session, meant)  # Refuse before any weights are copied.
-    tensors = _initial_tensors(aggregator, spec)
-    initial = aggregator.models.save(spec.name, tensors) if tensors else None
+    start = initial_weights.job_fields(aggregator, spec)
+    if has_statistics := bool(start.get("statistics")):
+        meant = meant.model_copy(update={"statistics": True})  # Older agents would not read them.
+    elif spec.statistics and spec.privacy.epsilon is not None:
+        raise EmberError(
+            "initial_weights brings no statistics, and under epsilon none can be gathered, as "
+            "they are not noised; put the figures that the task needs under [params]"
+        )
     with aggregator.transaction() as tx:
         if _already_submitted(tx.session, spec):
             return False
@@ -48,13 +55,13 @@ def submit(aggregator: Aggregator, actor: str, spec: JobSpec) -> bool:
             submitted_spec=spec.model_dump(mode="json"),
             submitted_at=tx.now,
             roster=_roster(tx.session, meant),
-            initial=initial,
-            provided=sorted(tensors),
+            **start,
         )
         tx.session.add(job)
         tx.session.flush()
         tx.tell("job_submitted", f"job {job.name} was submitted", actor=actor, job=job.name)
-        driver.open_round(StoredJob(tx, job, None), 0)
+        first = program.first_round(meant, has_statistics=has_statistics)
+        driver.open_round(StoredJob(tx, job, None), first)
     return True
 
 
@@ -239,8 +246,3 @@ def _roster(session: Session, spec: JobSpec) -> list[str] | None:
     devices = task_versions.with_named_version(session, spec, devices)
     schedule.check(spec, len(devices))
     return devices if spec.reproducible else None
-
-
-def _initial_tensors(aggregator: Aggregator, spec: JobSpec) -> Tensors:
-    tensors = model_files.named(aggregator, spec.initial_weights) if spec.initial_weights else {}
-    return first_model.without(tensors, spec.reinitialize)
