@@ -3,6 +3,7 @@
 from sqlmodel import Session, col, select
 
 from emberfl_aggregator.decisions import program
+from emberfl_aggregator.decisions.needs import needs_of
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.rounds import left_out, round_driver, scores
@@ -70,13 +71,13 @@ def _missing(session: Session, job: JobRow, row: RoundRow, now: float) -> dict[s
     names = set(session.exec(queries.eligible_for(job))).difference(_delivered(session, row))
     work = queries.assignments_in(session, row)
     failures = {a.device: a.problem for a in work if a.state == "failed"}
-    asked = {a.device for a in work}
+    asked, needs = {a.device for a in work}, needs_of(queries.spec_of(job), job.task_needs)
     reasons = dict.fromkeys(names, "it was not asked")
     for name, device in queries.devices_named(session, sorted(names)[:MAX_DEVICES]).items():
         usual = "it did not answer in time" if name in asked else "it was not there to be asked"
         reasons[name] = (
             failures.get(name)
-            or left_out.why_unusable(job, device)
+            or left_out.why_unusable(job, needs, device)
             or left_out.why_away(device, now)
             or usual
         )

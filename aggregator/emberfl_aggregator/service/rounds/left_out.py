@@ -66,22 +66,32 @@ def find(session: Session, job: JobRow, now: float) -> LeftOut:
     return LeftOut(reasons, paging.count(session, lacking))
 
 
-def _why(
-    job: JobRow, needs: frozenset[str], device: DeviceRow, latest: AssignmentRow | None, now: float
-) -> str:
+def why_unusable(job: JobRow, needs: frozenset[str], device: DeviceRow) -> str | None:
     wanted, held = task_versions.of_job(job), TaskCode(**device.task_codes.get(job.task, {}))
     if device.quarantined or device.drained:
         return f"the operator has {'quarantined' if device.quarantined else 'drained'} it"
     if unable := shortfall(job.task, needs, queries.capabilities_of(device)):
         return unable
-    if other_code := difference(wanted, held):
-        return other_code
-    if latest and (cause := latest.remark or latest.problem):
-        return cause
+    return difference(wanted, held)
+
+
+def why_away(device: DeviceRow, now: float) -> str | None:
     if device.expected_by < now or not device.run:
         return "it is offline"
     if device.pause:
         return f"paused: {PAUSE_MEANINGS[device.pause]}"
+    return None
+
+
+def _why(
+    job: JobRow, needs: frozenset[str], device: DeviceRow, latest: AssignmentRow | None, now: float
+) -> str:
+    if unusable := why_unusable(job, needs, device):
+        return unusable
+    if latest and (cause := latest.remark or latest.problem):
+        return cause
+    if away := why_away(device, now):
+        return away
     if latest:
         return "its update is on its way" if latest.state in UNDECIDED else "it has had few turns"
     return "it has not had a turn; more rounds or devices_per_round give it one"
