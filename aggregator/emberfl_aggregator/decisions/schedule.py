@@ -63,8 +63,7 @@ def deadline_for(spec: JobSpec, typical_work: float | None) -> float:
 def reproducible_rules(spec: JobSpec, fleet_size: int, deadline: float) -> Rules:
     """It waits for its whole cohort, which is smaller only if the operator has removed some."""
     cohort = count_of(spec.devices_per_round, fleet_size)
-    least = spec.least_updates if spec.masked else 1
-    return Rules(cohort, max(least, min(cohort, fleet_size)), deadline)
+    return Rules(cohort, max(1, min(cohort, fleet_size)), deadline)
 
 
 def stuck_after(deadline: float, step_seconds: float | None) -> float:

@@ -4,7 +4,7 @@ A figure is the fleet's only if it rests on every scored device. Any other is wi
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from emberfl_aggregator.decisions import pooling
 from emberfl_shared.views.scores import (
@@ -73,6 +73,16 @@ def score(number: int, evaluations: Mapping[str, Evaluation], fleet: Iterable[st
         confusion=_fullest(confusion) or None,
         confusion_cells=len(confusion),
     )
+
+
+def score_sum(
+    number: int, pooled: Evaluation, scored: Collection[str], fleet: Iterable[str]
+) -> Scores:
+    """From the masked sum of the `scored` devices' evaluations."""
+    missing = sorted(set(fleet).difference(scored))
+    counts = {"device_count": len(scored), "missing_count": len(missing)}
+    scores = without_devices(score(number, {"some devices": pooled}, ()))
+    return scores.model_copy(update={"missing": missing[:MAX_DEVICES], **counts})
 
 
 def without_devices(scores: Scores) -> Scores:

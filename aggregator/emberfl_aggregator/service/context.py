@@ -49,6 +49,7 @@ class Transaction:
     now: float
     heartbeats: Heartbeats
     replica: str
+    models: ModelStore | None = None  # Views read through one that has none.
     events: list[EventRow] = field(default_factory=list)
     wake: set[str] = field(default_factory=set)
     chores: bool = False  # a round is ready to be averaged, or blobs to be collected
@@ -104,7 +105,7 @@ class Aggregator:
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
         with self._write() as session:
-            tx = Transaction(session, self.clock(), self.heartbeats, self.replica)
+            tx = Transaction(session, self.clock(), self.heartbeats, self.replica, self.models)
             yield tx
             session.add_all(tx.events)
             self.database.announce(session, tx.wake)

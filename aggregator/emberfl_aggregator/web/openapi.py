@@ -36,7 +36,7 @@ _PARTICULAR = {
     404: "certificate_authority submit_job",
     409: "enrol check_in put_checkpoint put_result create_upload append_to_upload create_token "
     "download_checkpoint revoke_token submit_job update_job roll_back_job steer_job close_round "
-    "extend_round steer_device",
+    "extend_round steer_device put_answer",
     410: "put_checkpoint put_progress put_result create_upload upload_offset append_to_upload "
     "download_model download_checkpoint",
     412: "create_upload upload_offset append_to_upload",
@@ -44,7 +44,11 @@ _PARTICULAR = {
     415: "append_to_upload",
     416: "download_model download_checkpoint download_promotion",
 }
-_RAW_BODIES = {"upload_weights": "application/octet-stream", "append_to_upload": TUS_CONTENT_TYPE}
+_RAW_BODIES = {
+    "upload_weights": "application/octet-stream",
+    "put_answer_part": "application/octet-stream",
+    "append_to_upload": TUS_CONTENT_TYPE,
+}
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
 # Pydantic leaves its own names on the bounds that follow a validator.
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}

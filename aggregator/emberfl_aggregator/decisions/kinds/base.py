@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
+from emberfl_shared.privacy.masked_sum import Totals
+
 from emberfl_aggregator.decisions.merging.averaging import Update
 from emberfl_aggregator.decisions.merging.merge import Merged, Scratch
 from emberfl_aggregator.decisions.merging.summary import Summary
@@ -109,6 +111,10 @@ class Kind(ABC):
     @abstractmethod
     def rules(self, spec: JobSpec, fleet: FleetFacts) -> Rules: ...
 
+    def is_masked(self, spec: JobSpec) -> bool:
+        """The round that pins the code makes the first model, from the seed and not from data."""
+        return spec.masked and not self.pins_code
+
     def request(self, spec: JobSpec) -> Request:
         return Request()
 
@@ -124,4 +130,8 @@ class Kind(ABC):
 
     def close(self, inputs: Inputs, deliveries: Sequence[Delivery]) -> Outcome:
         """It may run again after a crash, and must then give the same outcome."""
+        return Outcome()
+
+    def close_sum(self, inputs: Inputs, totals: Totals) -> Outcome:
+        """In place of `close`, in a masked round. It may raise SpoiledSumError."""
         return Outcome()

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from emberfl_shared.privacy.masked_sum import Totals
+
 from emberfl_aggregator.decisions import labels, schedule
 from emberfl_aggregator.decisions.kinds.base import (
     Delivery,
@@ -13,8 +15,15 @@ from emberfl_aggregator.decisions.kinds.base import (
     Outcome,
     Request,
 )
+from emberfl_aggregator.decisions.masking import SpoiledSumError
 from emberfl_aggregator.decisions.merging import screening
-from emberfl_aggregator.decisions.merging.merge import Contribution, MergeState, merge
+from emberfl_aggregator.decisions.merging.merge import (
+    Contribution,
+    Merged,
+    MergeState,
+    merge,
+    merge_sum,
+)
 from emberfl_aggregator.decisions.merging.summary import Summariser, Summary
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.errors import BadBlobError
@@ -64,21 +73,31 @@ class Train(Kind):
             return str(error)
 
     def close(self, inputs: Inputs, deliveries: Sequence[Delivery]) -> Outcome:
-        job, models = inputs.job, inputs.models
         layout, current = _starting_model(inputs)
-        merged = merge(
-            inputs.spec,
-            layout,
-            current,
-            [_contribution(inputs, layout, delivery) for delivery in deliveries],
-            MergeState(
-                models.read(job.name, job.optimizer) if job.optimizer else {}, job.typical_norm
-            ),
-            inputs.scratch,
-        )
-        model, after = models.save(job.name, merged.model), merged.state
-        optimizer = models.save(job.name, after.optimizer) if after.optimizer else None
-        return Outcome(model, {"optimizer": optimizer, "typical_norm": after.typical_norm}, merged)
+        updates = [_contribution(inputs, layout, delivery) for delivery in deliveries]
+        state = _merge_state(inputs)
+        return _saved(inputs, merge(inputs.spec, layout, current, updates, state, inputs.scratch))
+
+    def close_sum(self, inputs: Inputs, totals: Totals) -> Outcome:
+        layout, current = _starting_model(inputs)
+        mean, devices = totals.model(layout, current), len(totals.trained)
+        if mean is None or not devices <= totals.samples <= devices * screening.MAX_SAMPLES:
+            raise SpoiledSumError(f"its sum counts {totals.samples:,} samples on {devices} devices")
+        merged = merge_sum(inputs.spec, layout, current, mean, _merge_state(inputs))
+        return _saved(inputs, merged, grid=totals.ranges(layout))
+
+
+def _merge_state(inputs: Inputs) -> MergeState:
+    job = inputs.job
+    optimizer = inputs.models.read(job.name, job.optimizer) if job.optimizer else {}
+    return MergeState(optimizer, job.typical_norm)
+
+
+def _saved(inputs: Inputs, merged: Merged, **job_fields: object) -> Outcome:
+    save, after = partial(inputs.models.save, inputs.job.name), merged.state
+    model, optimizer = save(merged.model), save(after.optimizer) if after.optimizer else None
+    job_fields |= {"optimizer": optimizer, "typical_norm": after.typical_norm}
+    return Outcome(model, job_fields, merged)
 
 
 def _spares(spec: JobSpec, cohort: int, fleet: FleetFacts) -> int:

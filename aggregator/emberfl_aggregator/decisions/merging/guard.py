@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 OTHERS_FACTOR = 1000
 MODEL_FACTOR = 3  # Turning every sign round would be twice its size.
+MEAN_FACTOR = 200  # One device's change is diluted in a masked round's mean.
 
 
 def typical_norm(norms: Sequence[float], previous: float | None) -> float:
@@ -19,6 +20,12 @@ def typical_norm(norms: Sequence[float], previous: float | None) -> float:
 
 def parameter_limit(typical: float, model_size: float) -> float:
     return max(OTHERS_FACTOR * typical, MODEL_FACTOR * max(model_size, 1))
+
+
+def sum_limit(previous: float | None, model_size: float) -> float:
+    """For a masked round's mean change. The first has only the model to be compared with."""
+    size = max(model_size, 1)
+    return max(MEAN_FACTOR * previous, MODEL_FACTOR * size) if previous else OTHERS_FACTOR * size
 
 
 def buffer_limit(typical: float, model_size: float) -> float:

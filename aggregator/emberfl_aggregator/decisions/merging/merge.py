@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from emberfl_aggregator.decisions.merging import guard, robust, server_step
+from emberfl_aggregator.decisions.masking import SpoiledSumError
+from emberfl_aggregator.decisions.merging import guard, robust, screening, server_step
 from emberfl_aggregator.decisions.merging.averaging import Update, average
-from emberfl_aggregator.decisions.merging.summary import Summary, change
+from emberfl_aggregator.decisions.merging.summary import Summariser, Summary, change
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.tensors import Array, Tensors, is_float
@@ -63,6 +64,25 @@ def merge(
     model, optimizer = server_step.step(spec, current, mean, trained(layout), state.optimizer)
     typical = guard.typical_norm([update.summary.norm for update in kept], None)
     return Merged(model, MergeState(optimizer, typical), left_out)
+
+
+def merge_sum(
+    spec: JobSpec, layout: Layout, current: Tensors, mean: Tensors, state: MergeState
+) -> Merged:
+    """Under masks only the mean is known, so it is judged in place of the updates."""
+    summariser = Summariser(layout, current)
+    if fault := screening.fault_in_tensors(summariser.watch(mean.items()), current):
+        raise SpoiledSumError(f"its sum is absurd, as {fault}")
+    norm = summariser.summary().norm
+    if norm > guard.sum_limit(state.typical_norm, 0):  # Most rounds need not measure the model.
+        size = _size(current, trained(layout))
+        if norm > guard.sum_limit(state.typical_norm, size):
+            raise SpoiledSumError(
+                f"its sum is absurd, as it would change the model by {norm / max(size, 1):.2g} "
+                "times its own size; look for a device with broken data, or lower learning_rate"
+            )
+    model, optimizer = server_step.step(spec, current, mean, trained(layout), state.optimizer)
+    return Merged(model, MergeState(optimizer, norm), {})
 
 
 def _absurd(

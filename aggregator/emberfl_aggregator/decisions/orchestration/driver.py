@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from emberfl_aggregator.decisions import program, rounds, schedule, waiting
+from emberfl_aggregator.decisions import masking, program, rounds, schedule, waiting
 from emberfl_aggregator.decisions.kinds import KINDS
-from emberfl_aggregator.decisions.kinds.base import FleetFacts
+from emberfl_aggregator.decisions.kinds.base import FleetFacts, Kind
 from emberfl_aggregator.decisions.orchestration import late_work, liveness, recruiting
 from emberfl_aggregator.decisions.orchestration.records import A, AssignmentState, Job
 from emberfl_aggregator.decisions.orchestration.transitions import miss, move_assignment, move_round
@@ -22,7 +22,8 @@ def open_round(job: Job[A], number: int) -> None:
     size, work_seconds = job.fleet.size(kind), job.fleet.work_seconds()
     typical_work = schedule.typical(work_seconds)
     late = late_work.expected(job, number, schedule.deadline_for(spec, typical_work))
-    rules = kind.rules(spec, FleetFacts(size, typical_work, late, schedule.is_uneven(work_seconds)))
+    facts = FleetFacts(size, typical_work, late, schedule.is_uneven(work_seconds))
+    rules = _rules(job, kind, facts)
     due_from = waiting.due_from(spec, number, size, rules.cohort)
     job.add_round(number, kind, rounds.open_round(rules, job.now), typical_work, due_from)
     drive(job, rounds.Tick())
@@ -111,7 +112,7 @@ def refit_quorum(job: Job[A], *, may_rise: bool) -> None:
     """If the operator has lowered the quorum or shrunk the fleet, an open round need not wait."""
     record = job.round
     kind = KINDS[record.kind]
-    fitting = kind.rules(job.spec, FleetFacts(job.fleet.size(kind))).quorum
+    fitting = _rules(job, kind, FleetFacts(job.fleet.size(kind))).quorum
     most = record.cohort if may_rise and record.state == "open" else record.quorum
     record.quorum = min(most, fitting)
     drive(job, rounds.Tick())
@@ -123,6 +124,11 @@ def due_waits(job: Job[A], state: rounds.Round) -> tuple[rounds.Wait, ...]:
         return ()
     waits = (waiting.for_work(spec, record.number, state, work) for work in job.due())
     return tuple(filter(None, waits))
+
+
+def _rules(job: Job[A], kind: Kind, fleet: FleetFacts) -> rounds.Rules:
+    rules = kind.rules(job.spec, fleet)
+    return masking.with_least_count(job.spec, rules) if kind.is_masked(job.spec) else rules
 
 
 def _advance(

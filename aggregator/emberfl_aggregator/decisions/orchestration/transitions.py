@@ -12,7 +12,7 @@ from emberfl_aggregator.decisions.rounds import UNDECIDED
 ROUND_MOVES: dict[RoundState, set[RoundState]] = {
     "open": {"averaging", "dropped"},
     "averaging": {"closed", "dropped", "open"},  # open again if an update is withdrawn
-    "dropped": {"open", "closed"},  # when a failed job is resumed, and by a rollback
+    "dropped": {"open", "closed"},  # to begin again, and by a rollback
     "closed": set(),
 }
 ASSIGNMENT_MOVES: dict[AssignmentState, set[AssignmentState]] = {

@@ -9,7 +9,7 @@ from emberfl_aggregator.service.access import revocations
 from emberfl_aggregator.service.actions import Actor, act, on_device, on_labels
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.refusals import ConflictError, UnchangedError
-from emberfl_aggregator.service.rounds import deliveries, quarantine, round_driver
+from emberfl_aggregator.service.rounds import deliveries, masked_rounds, quarantine, round_driver
 from emberfl_aggregator.store.tables import AssignmentRow, LabelRow
 from emberfl_shared.views import DeviceAction, LabelChange
 
@@ -71,8 +71,10 @@ def set_labels(tx: Transaction, device: str, wanted: Iterable[str]) -> list[str]
 
 
 def _take_work_away(tx: Transaction, name: str, why: str) -> None:
-    """Its updates that are not yet part of a model go too."""
+    """Its updates that are not yet part of a model go too, unless their set is frozen."""
     for row in queries.unclosed_rounds(tx.session):
+        if masked_rounds.is_frozen(row):
+            continue
         own = select(AssignmentRow).where(
             AssignmentRow.job == row.job, AssignmentRow.device == name
         )

@@ -5,6 +5,7 @@ from sqlmodel import col, delete, select, update
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.devices import check_ins, device_actions
 from emberfl_aggregator.service.refusals import ConflictError, UnauthenticatedError
+from emberfl_aggregator.service.rounds import masked_rounds
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
@@ -13,6 +14,7 @@ from emberfl_aggregator.store.tables import (
     TokenRow,
 )
 from emberfl_shared.durations import spoken
+from emberfl_shared.wire.masking import MAX_HOLDERS
 from emberfl_shared.wire.protocol import Enrolment
 from emberfl_shared.wire.trust import hash_secret
 
@@ -27,6 +29,7 @@ def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
                 raise UnauthenticatedError("this device was revoked; join from a new home folder")
             if known.name != enrolment.name:
                 raise ConflictError(f"this device has already joined as {known.name!r}")
+            _take_key(tx, known, enrolment.holder_key)
             return
         token = _spend(tx, enrolment.join_secret)
         namesake = tx.session.get(DeviceRow, enrolment.name)
@@ -41,7 +44,7 @@ def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
             last_seen=tx.now,
             expected_by=tx.now + tx.heartbeats.silence_allowed(working=True),
         )
-        tx.session.merge(device)
+        device = tx.session.merge(device)
         tx.session.flush()
         if namesake:
             _forget_predecessor(tx, device.name)
@@ -49,6 +52,17 @@ def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
         device_actions.set_labels(tx, device.name, token.labels)
         story = f"{device.name} joined" + ", under the name of a revoked device" * bool(namesake)
         tx.tell("joined", story, device=device.name)
+        _take_key(tx, device, enrolment.holder_key)
+
+
+def _take_key(tx: Transaction, device: DeviceRow, key: str | None) -> None:
+    """A new key stands for a new key holder, and rounds that need the old one start again."""
+    if key and key != device.holder_key:
+        others = {holder.name for holder in masked_rounds.key_holders(tx.session)} - {device.name}
+        if len(others) >= MAX_HOLDERS:
+            raise ConflictError(f"a fleet has at most {MAX_HOLDERS} key holders; revoke one first")
+        device.holder_key = key
+        tx.tell("notice", f"{device.name} is a key holder, with the key {key}", device=device.name)
 
 
 def _forget_predecessor(tx: Transaction, name: str) -> None:

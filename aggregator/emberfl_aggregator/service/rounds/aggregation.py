@@ -7,25 +7,38 @@ immutable blobs, so after a crash at any point it runs again, on any replica, wi
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from sqlalchemy.exc import DBAPIError
 from sqlmodel import Session, col, select, update
 
+from emberfl_aggregator.decisions import scoring
 from emberfl_aggregator.decisions.kinds import KINDS
-from emberfl_aggregator.decisions.kinds.base import Decode, Delivery
+from emberfl_aggregator.decisions.kinds.base import Decode, Delivery, Outcome
+from emberfl_aggregator.decisions.masking import SpoiledSumError
 from emberfl_aggregator.decisions.merging import averaging
 from emberfl_aggregator.decisions.merging.merge import Merged
 from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.rounds import budgets, deliveries, quarantine, round_driver, scores
+from emberfl_aggregator.service.rounds import (
+    budgets,
+    deliveries,
+    masked_rounds,
+    quarantine,
+    round_driver,
+    scores,
+    unmasking,
+)
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.transfers import uploads
 from emberfl_aggregator.service.transfers.uploads import Upload
+from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 from emberfl_shared.errors import BadBlobError, EmberError
+from emberfl_shared.views.scores import Scores
 from emberfl_shared.wire.protocol import Result
 
 log = logging.getLogger(__name__)
@@ -42,10 +55,17 @@ class _OvertakenError(Exception):
     """The operator cancelled the job, or withdrew an update, while it was being averaged."""
 
 
+class _Closing(NamedTuple):
+    counted: list[str]  # the assignments that the rest was made from
+    outcome: Outcome
+    scores: Scores | None
+    loss: float | None = None  # of a masked sum
+
+
 def close_ready_rounds(aggregator: Aggregator) -> None:
     with aggregator.database.read() as session:
         ready = session.exec(select(RoundRow).where(RoundRow.state == "averaging")).all()
-    for row in ready:
+    for row in (row for row in ready if not masked_rounds.of(row).awaited):
         with suppress(_OvertakenError):
             if row.closer == aggregator.replica or _take_over(aggregator, row):
                 _try_to_close(aggregator, row)
@@ -82,6 +102,12 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
             assignment = tx.session.get_one(AssignmentRow, lost.args[0])
             if assignment.state == "delivered":
                 deliveries.fail(tx, assignment, "its update was damaged in the aggregator's store")
+    except unmasking.LostAnswerError as lost:
+        with _amending(aggregator, row) as (tx, current):
+            unmasking.ask_again(aggregator, tx, current, lost.args[0])
+    except SpoiledSumError as error:
+        with _amending(aggregator, row) as (tx, current):
+            round_driver.spoil(tx, current, str(error))
     except EmberError as error:
         with _amending(aggregator, row) as (tx, current):
             round_driver.fail_job(tx, current, str(error))
@@ -96,10 +122,9 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
         aggregator.averaging = False
 
 
-def _close(aggregator: Aggregator, row: RoundRow) -> None:
+def _in_the_clear(aggregator: Aggregator, row: RoundRow) -> _Closing:
     with aggregator.database.read() as session:
-        if session.get_one(RoundRow, (row.job, row.number)).state != "averaging":
-            raise _OvertakenError
+        _unchanged(session, row)
         job = session.get_one(JobRow, row.job)
         counted = queries.counted_in(session, row.job, row.number)
         delivered = {a.id: _delivery(aggregator, session, a, row) for a in counted}
@@ -108,14 +133,41 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
     kind, inputs = KINDS[row.kind], deliveries.inputs_of(aggregator, job, row)
     if kind.least_results(inputs.spec) and not delivered:
         raise _OvertakenError
-    outcome = kind.close(inputs, list(delivered.values()))
+    return _Closing(list(delivered), kind.close(inputs, list(delivered.values())), pooled)
 
+
+def _under_masks(aggregator: Aggregator, row: RoundRow) -> _Closing:
+    with aggregator.database.read() as session:
+        _unchanged(session, row)
+        job = session.get_one(JobRow, row.job)
+        counted = queries.counted_in(session, row.job, row.number)
+        fleet = session.exec(queries.eligible_for(job)).all()
+        sent = {a.id: _upload(aggregator, session, a) for a in counted}
+
+    kind, inputs = KINDS[row.kind], deliveries.inputs_of(aggregator, job, row)
+    if not masked_rounds.is_frozen(row):
+        too_few = f"{inputs.spec.why_least_updates}, and its {kind.title} had {len(counted)}"
+        if kind.least_results(inputs.spec):
+            raise EmberError(too_few)
+        return _Closing(list(sent), Outcome(notice=too_few), None)
+    totals = unmasking.totals(aggregator, row, counted, sent)
+    pooled = None
+    if totals.evaluation:
+        pooled = scoring.score_sum(row.number - 1, totals.evaluation, totals.scored, fleet)
+    return _Closing(list(sent), kind.close_sum(inputs, totals), pooled, totals.loss)
+
+
+def _close(aggregator: Aggregator, row: RoundRow) -> None:
+    made_from, outcome, pooled, loss = (_under_masks if row.masking else _in_the_clear)(
+        aggregator, row
+    )
     with _amending(aggregator, row) as (tx, current):
         counted = queries.counted_in(tx.session, row.job, row.number)
-        if [assignment.id for assignment in counted] != list(delivered):
+        if [assignment.id for assignment in counted] != made_from:
             raise _OvertakenError
         job = tx.session.get_one(JobRow, row.job).sqlmodel_update(dict(outcome.job_fields))
-        current.closed_at, current.model = tx.now, outcome.model
+        current.closed_at, current.model, current.loss = tx.now, outcome.model, loss
+        masked_rounds.forget_grid(current)
         driver.close(StoredJob(tx, job, current))
         if outcome.merged:
             _record_updates(tx, current, counted, outcome.merged)
@@ -136,8 +188,7 @@ def _delivery(
     row, result = queries.round_of(session, assignment), Result.model_validate(assignment.result)
     stored = None
     if result.sha256 and KINDS[row.kind].sends_tensors:
-        upload = Upload(assignment.device, assignment.id, result.sha256)
-        stored = uploads.finished(aggregator, session, upload)
+        stored = _upload(aggregator, session, assignment)
 
     def read(decode: Decode) -> averaging.Update:
         try:
@@ -148,6 +199,11 @@ def _delivery(
     summary = Summary.model_validate(assignment.summary) if assignment.summary else None
     staleness = closing.number - row.number
     return Delivery(result, staleness, row.base_model, summary, read, assignment.device)
+
+
+def _upload(aggregator: Aggregator, session: Session, assignment: AssignmentRow) -> StoredBytes:
+    upload = Upload(assignment.device, assignment.id, (assignment.result or {})["sha256"])
+    return uploads.finished(aggregator, session, upload)
 
 
 def _record_updates(
@@ -169,7 +225,11 @@ def _record_updates(
 @contextmanager
 def _amending(aggregator: Aggregator, row: RoundRow) -> Iterator[tuple[Transaction, RoundRow]]:
     with aggregator.transaction() as tx:
-        current = tx.session.get_one(RoundRow, (row.job, row.number))
-        if current.state != "averaging":
-            raise _OvertakenError
-        yield tx, current
+        yield tx, _unchanged(tx.session, row)
+
+
+def _unchanged(session: Session, row: RoundRow) -> RoundRow:
+    current = session.get_one(RoundRow, (row.job, row.number))
+    if current.state != "averaging" or current.masking != row.masking:
+        raise _OvertakenError
+    return current

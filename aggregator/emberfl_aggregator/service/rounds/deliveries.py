@@ -4,6 +4,8 @@ import tempfile
 from collections import Counter
 from typing import BinaryIO
 
+from emberfl_shared.privacy.masked_sum import fault_in_envelope
+
 from emberfl_aggregator.decisions import rounds, schedule
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.kinds.base import Inputs
@@ -15,6 +17,7 @@ from emberfl_aggregator.service.rounds import (
     assignments,
     budgets,
     conditions,
+    masked_rounds,
     planning,
     quarantine,
     round_driver,
@@ -73,7 +76,9 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
 
     verdict: Summary | str | None = result.report.fault() if result.report else None
     upload = stored = None
-    if has_tensors:
+    if row.masking and not (result.envelope and result.sha256):
+        verdict = "it is not masked"
+    elif has_tensors or row.masking:
         if result.sha256 is None:
             verdict = "it holds no tensors"
         else:
@@ -81,7 +86,7 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
             stored = _verified(aggregator, upload)
             inputs = inputs_of(aggregator, job, row)
             with aggregator.decoding, showing_store_faults(aggregator, row):
-                verdict = KINDS[row.kind].screen(inputs, result, stored.stream())
+                verdict = _screen(inputs, row, assignment_id, result, stored)
 
     with aggregator.transaction() as tx:
         assignment = tx.session.get_one(AssignmentRow, assignment_id)
@@ -92,10 +97,23 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
             raise ConflictError("the upload was replaced while it was being read; send it again")
         if isinstance(verdict, str):
             fail(tx, assignment, f"its update was refused: {verdict}")
+        elif row.masking and masked_rounds.is_full(tx.session, row):
+            assignment.problem = "the round's sum had no room for another update"
+            round_driver.report(tx, assignment, "missed")
         else:
             _deliver(tx, assignment, result, verdict)
     if isinstance(verdict, str):
         raise EmberError(f"the update was refused: {verdict}")
+
+
+def _screen(
+    inputs: Inputs, row: RoundRow, assignment_id: str, result: Result, upload: StoredBytes
+) -> Summary | str | None:
+    kind, job, terms = KINDS[row.kind], inputs.job, masked_rounds.of(row).terms
+    if not (terms and result.envelope):
+        return kind.screen(inputs, result, upload.stream())
+    layout = inputs.models.layout(job.name, str(job.layout_sha256)) if kind.trains else None
+    return fault_in_envelope(result.envelope, terms, assignment_id, layout, upload.length)
 
 
 def inputs_of(aggregator: Aggregator, job: JobRow, row: RoundRow) -> Inputs:
@@ -169,8 +187,8 @@ def _deliver(
     participant = queries.participant_in(tx.session, assignment.job, assignment.device)
     participant.failures_in_a_row = participant.rests_until = 0  # The clock may have gone back.
     participant.step_seconds = result.step_seconds or participant.step_seconds
-    if summary:
-        assignment.summary = summary.model_dump()
+    if KINDS[queries.round_of(tx.session, assignment).kind].trains and not assignment.scores_only:
+        assignment.summary = summary and summary.model_dump()
         job = tx.session.get_one(JobRow, assignment.job)
         conditions.hear_training(device, job, result.concerns)
         assignment.step = planning.record_steps(tx, assignment, participant, result.steps)

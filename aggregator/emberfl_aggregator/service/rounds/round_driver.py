@@ -2,12 +2,12 @@
 
 from sqlmodel import col, select
 
-from emberfl_aggregator.decisions import rounds
+from emberfl_aggregator.decisions import masking, rounds
 from emberfl_aggregator.decisions.orchestration import driver, liveness
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.rounds import budgets, round_clock, task_versions
+from emberfl_aggregator.service.rounds import budgets, masked_rounds, round_clock, task_versions
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 
@@ -32,6 +32,8 @@ def sweep(tx: Transaction, *, forgive: bool = False, only_wanting: bool = False)
 
     With `forgive`, even a short time since a round was last watched is not charged.
     """
+    if not only_wanting:
+        _follow_key_holders(tx)
     query = select(RoundRow).join(JobRow).where(RoundRow.state == "open", JobRow.state == "running")
     query = query.where(RoundRow.wanting) if only_wanting else query
     rows = tx.session.exec(query.order_by(col(RoundRow.opened_at))).all()
@@ -56,7 +58,21 @@ def refit_quorums(tx: Transaction) -> None:
 def reopen(tx: Transaction, row: RoundRow) -> None:
     row.stood_still += tx.now - (row.closed_at or tx.now)
     row.closed_at, row.trouble, row.watched_at = None, None, tx.now
-    driver.reopen(StoredJob.of(tx, row))
+    job = StoredJob.of(tx, row)
+    if row.masking:
+        job.set_terms()
+    driver.reopen(job)
+
+
+def spoil(tx: Transaction, row: RoundRow, why: str) -> None:
+    """A masked round's sum is of no use."""
+    spoiled = masked_rounds.of(row).spoiled + 1
+    masked_rounds.amend(row, spoiled=spoiled % masking.MOST_SPOILED)
+    if spoiled < masking.MOST_SPOILED:
+        _start_again(tx, row, why)
+    else:
+        tx.session.get_one(JobRow, row.job).grid = None  # It may follow the device at fault.
+        fail_job(tx, row, f"round {row.number} was dropped {spoiled} times: {why}")
 
 
 def fail_job(tx: Transaction, row: RoundRow, why: str) -> None:
@@ -71,6 +87,24 @@ def drop(tx: Transaction, row: RoundRow, why: str) -> None:
         round_clock.forgive_outage(tx, row)
     row.closed_at, tx.chores = tx.now, True
     driver.drop(StoredJob.of(tx, row), why)
+
+
+def _start_again(tx: Transaction, row: RoundRow, why: str) -> None:
+    story = f"round {row.number} of {row.job} starts again: {why}"
+    tx.tell("round_dropped", story, job=row.job, number=row.number)
+    drop(tx, row, why)
+    reopen(tx, row)
+
+
+def _follow_key_holders(tx: Transaction) -> None:
+    """Here, and not as one is revoked, since a restore can revoke one too."""
+    if masked := [row for row in queries.unclosed_rounds(tx.session) if row.masking]:
+        present = masked_rounds.key_holders(tx.session, drained_too=True)
+        for row in masked:
+            if lost := masked_rounds.of(row).lost(present):
+                _start_again(tx, row, f"the key holder {lost[0]} is gone")
+            elif masked_rounds.lacks_terms(row) and row.state == "open":
+                StoredJob.of(tx, row).set_terms()
 
 
 def _close_without_quorum(tx: Transaction, job: JobRow, row: RoundRow) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 from sqlalchemy import ColumnElement
-from sqlmodel import case, col, select
+from sqlmodel import case, col, false, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions import schedule
@@ -19,6 +19,7 @@ from emberfl_aggregator.service.rounds import (
     budgets,
     fault_history,
     liveness,
+    masked_rounds,
     open_work,
     planning,
     task_versions,
@@ -127,6 +128,8 @@ class StoredFleet:
 
     def _willing(self) -> SelectOfScalar[str]:
         job, now = self._job, self._tx.now
+        if masked_rounds.lacks_terms(self._latest()):
+            return queries.usable_by(job).where(false())
         if KINDS[self._latest().kind].asks_everyone:
             return queries.usable_by(job, barred_too=True)
         until = col(ParticipantRow.rests_until)

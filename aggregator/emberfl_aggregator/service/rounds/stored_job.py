@@ -8,6 +8,7 @@ from typing import Any
 from sqlmodel import col, func, select
 
 from emberfl_aggregator.decisions import rounds, stand_ins, waiting
+from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.kinds.base import Kind
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
@@ -17,6 +18,7 @@ from emberfl_aggregator.service.rounds import (
     assignments,
     left_out,
     liveness,
+    masked_rounds,
     open_work,
     round_clock,
 )
@@ -73,6 +75,12 @@ class StoredJob:
             base_model=(before.model or before.base_model) if before else None,
         )
         self._tx.session.add(self._latest)
+        if kind.is_masked(self.spec):
+            self.set_terms()
+
+    def set_terms(self) -> None:
+        size = self.fleet.size(KINDS[self.round.kind])
+        masked_rounds.set_terms(self._tx, self._job, self.round, size)
 
     def load(self) -> rounds.Round:
         """From a few columns of each device's latest assignment: whole rows would cost far more."""
@@ -82,8 +90,11 @@ class StoredJob:
         doubts: dict[str, str | None] = {}
         places: dict[str, Any] = {}
         of_job = AssignmentRow.job == row.job
+        # A round that begins again has no places for the work that was called off.
+        called_off = (col(AssignmentRow.state) == "missed") & col(AssignmentRow.remark).is_not(None)
         for device, state, doubt in session.exec(
             select(AssignmentRow.device, AssignmentRow.state, AssignmentRow.doubt)
+            .where(~called_off)
             .where(of_job, AssignmentRow.round == row.number, ~col(AssignmentRow.scores_only))
             .order_by(col(AssignmentRow.attempt))
         ):
@@ -111,6 +122,9 @@ class StoredJob:
             row.updates = state.updates
             row.missed = len(state.places) - len(state.devices("delivered"))
             row.closer, row.watched_at, tx.chores = tx.replica, self.now, True
+            masked_rounds.freeze(tx, row)
+        elif masked_rounds.lacks_terms(row):
+            row.reason = masked_rounds.NO_HOLDER
         else:
             due = state.due or driver.due_waits(self, state)
             row.reason = rounds.describe(replace(state, due=due), self.now)
