@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from emberfl_aggregator.decisions import schedule
+from emberfl_aggregator.decisions import program, schedule
 from emberfl_aggregator.decisions.rounds import Round, Wait
 from emberfl_shared.job_spec import JobSpec
 
@@ -102,13 +102,15 @@ def for_busy(spec: JobSpec, number: int, round_: Round, device: str, free_by: fl
     return Wait(device, "busy", until)
 
 
-def for_absent(number: int, round_: Round, deadline: float, device: str, last_seen: float) -> Wait:
+def for_absent(
+    round_: Round, deadline: float, device: str, last_seen: float, *, however_long: bool
+) -> Wait:
     """For a device that has a seat, and is off. An absence costs a job one `deadline` in all."""
-    lately = math.inf if number == 1 else last_seen + deadline
+    lately = math.inf if however_long else last_seen + deadline
     return Wait(device, "off", min(round_.deadline_at, lately))
 
 
 def _is_fixed(spec: JobSpec, number: int) -> bool:
     """The final evaluation has no quorum to hold it open while other jobs have its devices."""
     timed = spec.deadline != "auto" or spec.replacement_rule == "fedfm"
-    return timed and number <= spec.rounds
+    return timed and program.trains_in(spec, number)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from itertools import islice
 
-from emberfl_aggregator.decisions import candidates, rounds, selection, waiting
+from emberfl_aggregator.decisions import candidates, program, rounds, selection, waiting
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.orchestration.records import A, Job
 
@@ -82,6 +82,7 @@ def _absent(
     # Raising the deadline does not renew the wait for a device that has had one.
     record, deadline = job.round, job.shortest_deadline()
     away = job.fleet.absent(seats, exclude)
-    waits = (waiting.for_absent(record.number, state, deadline, *seen) for seen in away)
+    for_all = program.waits_for_all(job.spec, record.number)
+    waits = (waiting.for_absent(state, deadline, *seen, however_long=for_all) for seen in away)
     # A wait that runs out in this round stays, so that the round can name who did not come.
     return [wait for wait in waits if wait.until > record.opened_at]
