@@ -121,7 +121,8 @@ def _why(
 ) -> str:
     key = PREDICTIONS if is_from_sums and not is_whole else name
     reasons = {device: e.withheld[key] for device, e in reports.items() if key in e.withheld}
-    if is_from_sums and is_whole and "too_many_classes" not in reasons.values():
+    is_told = not {"too_many_classes", "too_many_cells", "too_close"}.isdisjoint(reasons.values())
+    if is_from_sums and is_whole and not is_told:
         return _UNDEFINED.get(name, "its sums overflow")
     if "no_mean" in reasons.values():
         return REASONS["no_mean"]

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
-from emberfl_shared.privacy.masked_sum import Totals
-
 from emberfl_aggregator.decisions.merging.averaging import Update
 from emberfl_aggregator.decisions.merging.merge import Merged, Scratch
 from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.lazy_tensors import LazyTensors
+from emberfl_shared.privacy.masked_sum import Totals
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.wire.layout import Layout
 from emberfl_shared.wire.protocol import AssignmentKind, Result

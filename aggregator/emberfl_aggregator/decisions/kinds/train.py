@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from emberfl_shared.privacy.masked_sum import Totals
-
 from emberfl_aggregator.decisions import labels, schedule
 from emberfl_aggregator.decisions.kinds.base import (
     Delivery,
@@ -28,6 +26,7 @@ from emberfl_aggregator.decisions.merging.summary import Summariser, Summary
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.job_spec import JobSpec, count_of
+from emberfl_shared.privacy.masked_sum import Totals
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.layout import Layout

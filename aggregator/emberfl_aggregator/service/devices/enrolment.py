@@ -5,7 +5,6 @@ from sqlmodel import col, delete, select, update
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.devices import check_ins, device_actions
 from emberfl_aggregator.service.refusals import ConflictError, UnauthenticatedError
-from emberfl_aggregator.service.rounds import masked_rounds
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
@@ -58,7 +57,11 @@ def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
 def _take_key(tx: Transaction, device: DeviceRow, key: str | None) -> None:
     """A new key stands for a new key holder, and rounds that need the old one start again."""
     if key and key != device.holder_key:
-        others = {holder.name for holder in masked_rounds.key_holders(tx.session)} - {device.name}
+        holds_one = (~col(DeviceRow.revoked), col(DeviceRow.holder_key).is_not(None))
+        query = select(DeviceRow.holder_key, DeviceRow.name).where(DeviceRow.name != device.name)
+        others = dict(tx.session.exec(query.where(*holds_one)).all())
+        if key in others:
+            raise ConflictError(f"{others[key]} holds that key; join from a new home folder")
         if len(others) >= MAX_HOLDERS:
             raise ConflictError(f"a fleet has at most {MAX_HOLDERS} key holders; revoke one first")
         device.holder_key = key

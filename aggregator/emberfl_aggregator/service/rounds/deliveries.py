@@ -4,8 +4,6 @@ import tempfile
 from collections import Counter
 from typing import BinaryIO
 
-from emberfl_shared.privacy.masked_sum import fault_in_envelope
-
 from emberfl_aggregator.decisions import rounds, schedule
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.kinds.base import Inputs
@@ -29,6 +27,7 @@ from emberfl_aggregator.service.transfers.uploads import Upload
 from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 from emberfl_shared.errors import BadBlobError, EmberError
+from emberfl_shared.privacy.masked_sum import fault_in_envelope
 from emberfl_shared.system.durable import sha256_of
 from emberfl_shared.wire.protocol import (
     ERROR_MEANINGS,

@@ -4,8 +4,6 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable
 
-from emberfl_shared.privacy import grid
-from emberfl_shared.privacy.masked_sum import MaskedSum
 from sqlmodel import Session, col, select
 
 from emberfl_aggregator.decisions import masking
@@ -17,7 +15,9 @@ from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
-from emberfl_shared.wire.masking import MAX_HOLDERS, FrozenSet, Holder, Member, Terms
+from emberfl_shared.privacy import grid
+from emberfl_shared.privacy.masked_sum import MaskedSum
+from emberfl_shared.wire.masking import FrozenSet, Holder, Member, Terms
 
 NO_HOLDER = "waiting for a key holder; add one with `emberfl-agent join TOKEN --key-holder`"
 
@@ -64,7 +64,7 @@ def require_key_holder(session: Session, spec: JobSpec) -> None:
 def set_terms(tx: Transaction, job: JobRow, row: RoundRow, fleet_size: int) -> None:
     """Before any device is asked. A key holder that is off is named too, and is waited for."""
     spec, terms = queries.spec_of(job), None
-    if holders := key_holders(tx.session)[:MAX_HOLDERS]:
+    if holders := key_holders(tx.session):
         rules = Rules(row.cohort, row.quorum, row.deadline, row.spares)
         most, scales = masking.room(spec, rules, fleet_size), []
         if KINDS[row.kind].trains:

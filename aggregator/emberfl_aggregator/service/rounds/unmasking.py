@@ -7,7 +7,6 @@ leaves them out, and one that is lost is asked for again.
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from emberfl_shared.privacy.masked_sum import MaskedSum, Totals
 from sqlmodel import Session
 
 from emberfl_aggregator.decisions import schedule
@@ -19,6 +18,7 @@ from emberfl_aggregator.service.rounds import masked_rounds, round_driver
 from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, RoundRow
 from emberfl_shared.errors import BadBlobError
+from emberfl_shared.privacy.masked_sum import MaskedSum, Totals
 from emberfl_shared.system.durable import sha256_of
 from emberfl_shared.wire.masking import PART_BYTES, REFUSAL_MEANINGS, Answer, FrozenSet
 
