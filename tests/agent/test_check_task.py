@@ -12,6 +12,7 @@ from tests.support.samples import write_samples
 from tests.support.warm import run_agent
 
 FLAWED = TASKS.with_name("flawed.py")
+LOOPS = TASKS.with_name("loops.py")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -92,3 +93,32 @@ def test_a_metric_that_is_no_mean_is_named(tmp_path):
     )
     (failed,) = having(check(f"{tmp_path}/rmse.py:Rmse", tmp_path), "failed")
     assert "for rmse" in failed["detail"] and "predictions()" in failed["detail"]
+
+
+@pytest.mark.slow
+def test_every_later_hook_is_tried(tmp_path):
+    job = tmp_path / "job.toml"
+    job.write_text('name = "all"\ntask = "line"\nepochs = 2\nstatistics = true\n')
+    verdict = check(f"{LOOPS}:WithEverything", tmp_path, "--job", job)
+    said = {finding["check"]: finding["detail"] for finding in having(verdict, "ok")}
+    assert verdict["ok"] and said["describe_data"] == "statistics of x"
+    assert "sample_weights, train_step" in said["hooks"] and "round 10 of 10" in said["context"]
+    assert "2.weight, 2.bias" in said["local_tensors"] and "all 4 tensors" in said["update"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "kind", "words"),
+    [
+        ("Misdeclared", "train_step", "never calls this train_step"),
+        ("Widening", "context", "in round 10 of 10"),
+        ("ForgetsItsHead", "update", "differ after the kill: own"),
+        ("NoSuchHead", "training", "head.*"),
+        ("DescribesSums", "describe_data", "for each sample"),
+    ],
+)
+def test_a_fault_in_a_later_hook_is_named(tmp_path, task, kind, words):
+    findings = check(f"{LOOPS}:{task}", tmp_path)["findings"]
+    fault = next(finding for finding in findings if finding["status"] != "ok")
+    assert fault["check"] == kind and words in fault["detail"]
+    assert "Traceback" not in fault["detail"]

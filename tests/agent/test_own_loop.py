@@ -164,6 +164,9 @@ class Stream(data.IterableDataset):
     def __len__(self):
         return 3
 
+    def __iter__(self):
+        yield from range(3)
+
 
 def backward_in_loss(self, model, batch):
     (loss := Line.loss(self, model, batch)).backward()

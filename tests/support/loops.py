@@ -116,7 +116,7 @@ class Misdeclared(Line):
 
 class Widening(Line):
     def model(self):
-        return nn.Linear(3, self.context.round)
+        return nn.Linear(3, self.context.round + 1)
 
 
 class ForgetsItsHead(Line):
@@ -133,3 +133,12 @@ class ForgetsItsHead(Line):
         self.calls += 1
         model.own += self.calls
         return super().loss(model, batch)
+
+
+class NoSuchHead(Line):
+    local_tensors = ("head.*",)
+
+
+class DescribesSums(Line):
+    def describe_data(self, dataset):
+        return {"mean": 0.5}

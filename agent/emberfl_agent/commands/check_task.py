@@ -11,7 +11,8 @@ import click
 import numpy as np
 from humanize import naturalsize
 
-from emberfl_agent.commands.findings import Finding, failure
+from emberfl_agent.commands import hook_checks
+from emberfl_agent.commands.findings import Finding, failure, listed
 from emberfl_agent.commands.resource_checks import (
     FreeMemory,
     judge_concerns,
@@ -22,6 +23,7 @@ from emberfl_agent.commands.trial_run import TrialRun, TrialRunError, result_of,
 from emberfl_agent.trainer_messages import (
     GENERATOR_MARK,
     Accelerator,
+    Inspected,
     Observed,
     Placed,
     Report,
@@ -35,7 +37,6 @@ from emberfl_shared.wire.conditions import AS_EXPECTED
 from emberfl_shared.wire.evaluation import REASONS, Evaluation
 
 Run = dict[int, Observed]  # by step
-NAMES_SHOWN = 8
 USE_GLOBAL_GENERATORS = (
     "Draw from the global generators of torch, random or numpy.random, which are seeded each step."
 )
@@ -52,10 +53,18 @@ async def check_task(
     source: TaskSource, job: JobSpec, threads: int | None, on: Accelerator
 ) -> tuple[list[Finding], Cost]:
     async with trial_run(source, job, threads, on) as trial:
-        return await _check(trial)
+        try:
+            task = await trial.inspect()
+        except TrialRunError as error:
+            return [failure("training", error.kind, error.detail)], Cost()
+        before = [*hook_checks.misdeclared(task), *await hook_checks.describe(trial, task)]
+        if any(finding.status == "failed" for finding in before):
+            return before, Cost()
+        findings, cost = await _check(trial, task)
+        return [*before, *findings], cost
 
 
-async def _check(trial: TrialRun) -> tuple[list[Finding], Cost]:
+async def _check(trial: TrialRun, task: Inspected) -> tuple[list[Finding], Cost]:
     steps = trial.job.steps
     watch, memory, gpu = Watch(cut_step=steps // 2), FreeMemory.now(), trial.supervisor.gpu
     try:
@@ -81,6 +90,7 @@ async def _check(trial: TrialRun) -> tuple[list[Finding], Cost]:
     )
     runs = _observed(straight), _observed(killed), _observed(resumed)
     findings = [update, *diagnose(*runs, watch.cut_step, exact=update.status == "ok")]
+    findings += await hook_checks.in_training(trial, task)
     findings += [*judge_concerns(first.concerns), *judge_scores(first.evaluation)]
     if gpu.processor and gpu.processor not in AS_EXPECTED:
         findings.append(judge_processor("gpu", gpu.processor, gpu.detail))
@@ -100,7 +110,7 @@ def compare_updates(straight: Tensors, resumed: Tensors) -> Finding:
     if not gaps:
         return Finding("update", "ok", f"all {len(straight)} tensors are the same after the kill")
     worst = [f"{name} (by {gaps[name]:.2g})" for name in sorted(gaps, key=lambda n: -gaps[n])]
-    detail = f"{len(gaps)} of {len(straight)} tensors differ after the kill: {_listed(worst)}"
+    detail = f"{len(gaps)} of {len(straight)} tensors differ after the kill: {listed(worst)}"
     return Finding("update", "failed", detail)
 
 
@@ -129,7 +139,7 @@ def judge_scores(evaluation: Evaluation | None) -> Iterator[Finding]:
         names = [name for name, why in evaluation.withheld.items() if why == reason]
         # An untrained model may give NaN, or miss a case, where a trained one does not.
         may_pass = reason in ("not_finite", "partial", "too_many_cells", "too_many_classes")
-        detail = f"no figure would be shown for {_listed(names)}: {REASONS[reason]}"
+        detail = f"no figure would be shown for {listed(names)}: {REASONS[reason]}"
         yield Finding("scores", "warning" if may_pass else "failed", detail)
     readings = {
         "classes": evaluation.confusion,
@@ -138,7 +148,7 @@ def judge_scores(evaluation: Evaluation | None) -> Iterator[Finding]:
     }
     parts = [f"predictions() gives {kind}" for kind, sums in readings.items() if sums][:1]
     if evaluation.metrics:
-        parts.append(f"means over samples: {_listed(list(evaluation.metrics))}")
+        parts.append(f"means over samples: {listed(list(evaluation.metrics))}")
     if parts:
         yield Finding("scores", "ok", f"on {evaluation.samples} samples, {'; '.join(parts)}")
 
@@ -155,10 +165,10 @@ def _unrepeatable(one: Run, other: Run) -> Iterator[Finding]:
             "failed",
             f"step {data_step} gets other samples in another run{_aside(suspects)}",
             "Sort the samples or define sample_ids(). A set's order and an unseeded shuffle change "
-            "from run to run. Run this check on data that is not growing.",
+            "from run to run, as may sample_weights(). Run this check on data that is not growing.",
         )
     elif step := data_step or loss_step:
-        where = "reading a sample" if data_step else "collate(), loss() or the model"
+        where = "reading a sample" if data_step else "collate(), loss(), train_step() or the model"
         detail = f"two unbroken runs part at step {step}: {where} uses unseeded randomness"
         yield Finding(
             "randomness", "failed", detail + _aside(generators or unlike), USE_GLOBAL_GENERATORS
@@ -199,9 +209,4 @@ def _differing(one: Observed, other: Observed) -> list[str]:
 
 
 def _aside(names: list[str]) -> str:
-    return f"; different from the start: {_listed(names)}" if names else ""
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - NAMES_SHOWN
-    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    return f"; different from the start: {listed(names)}" if names else ""

@@ -11,6 +11,7 @@ from emberfl_shared.text import printable
 from emberfl_shared.wire.protocol import ErrorKind
 
 Status = Literal["ok", "skipped", "warning", "failed"]
+NAMES_SHOWN = 8
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"}
 
 _REMEDIES: dict[ErrorKind, str] = {
@@ -50,6 +51,11 @@ class Finding:
 def failure(check: str, error: ErrorKind, detail: str) -> Finding:
     remedy = _REMEDIES.get(error, "Correct the task or its [params], as the message says.")
     return Finding(check, "failed", detail.strip(), remedy, error)
+
+
+def listed(names: list[str]) -> str:
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def conclude(findings: list[Finding], *, as_json: bool, **figures: object) -> NoReturn:

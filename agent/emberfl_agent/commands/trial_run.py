@@ -8,12 +8,14 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
+from emberfl_agent.storage.job_state import JobState
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.trainer_messages import (
     Accelerator,
     Failed,
     Finished,
     Inspect,
+    Inspected,
     Observed,
     Report,
     Saved,
@@ -24,11 +26,14 @@ from emberfl_agent.trainer_messages import (
 )
 from emberfl_shared import codec
 from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.statistics import pooling
 from emberfl_shared.system.durable import read_chunks, sha256_of
-from emberfl_shared.tensors import Tensors, to_safetensors
+from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
-from emberfl_shared.wire.layout import Layout, averaged, kept
+from emberfl_shared.wire.job_updates import AcceptedUpdate
+from emberfl_shared.wire.layout import Layout, averaged, kept, local
 from emberfl_shared.wire.protocol import Assignment, AssignmentKind, Plan, Result
+from emberfl_shared.wire.statistics import Statistics
 
 
 class TrialRunError(Exception):
@@ -48,67 +53,104 @@ class TrialRun:
         self.job, self.accelerator = job, on
         self.peak_memory = 0  # of any of its trainers
         self._spool, self._source = Spool(folder), source
+        self._state = JobState(folder / "job-state")
         self._threads = threads
         self._secret = secrets.token_hex(32)
         self._layout: Layout = {}
         self._base: Tensors = {}
         self._model: str | None = None
         self._frozen: str | None = None
+        self._local_start: str | None = None
+        self._statistics: Statistics = {}
 
     @property
     def has_model(self) -> bool:
         return self._model is not None
 
-    async def inspect(self) -> None:
-        async for report in self.supervisor.ask(Inspect(task=self._source.task)):
-            if isinstance(report, Failed):
-                raise TrialRunError(report)
+    @property
+    def local_names(self) -> list[str]:
+        return list(local(self._layout))
+
+    async def inspect(self) -> Inspected:
+        *_, last = [r async for r in self.supervisor.ask(Inspect(task=self._source.task))]
+        if isinstance(last, Failed):
+            raise TrialRunError(last)
+        assert isinstance(last, Inspected)
+        return last
+
+    async def describe(self) -> Statistics:
+        """Of this device's data alone. They stand in for the fleet's, if the job has those."""
+        report = result_of(await self._run("statistics", "describe", None)).report
+        assert report
+        statistics = pooling.pool(report)
+        self._statistics = statistics if self.job.statistics else {}
+        return statistics
 
     async def initialize(self) -> None:
+        if self.job.statistics and not self._statistics:
+            await self.describe()
         result = result_of(await self._run("first", "initialize", None))
         tensors = codec.decode(self._update("first", result), {})
         layout = self._layout = result.layout or {}
         self._base = {name: tensors[name] for name in averaged(layout)}
         self._model = self._store(self._base)
         self._frozen = self._store({name: tensors[name] for name in kept(layout)})
+        if self.local_names:
+            self._local_start = self._store({name: tensors[name] for name in self.local_names})
 
     async def train(self, name: str, watch: Watch | None = None) -> list[Report]:
         """Work of the same name resumes. With `watch.await_kill` it ends in a SIGKILL."""
         return await self._run(name, "train", watch)
 
+    async def train_last_round(self) -> None:
+        """Briefly, and under another device's name."""
+        await self._run("last", "train", None, last=True)
+
     def tensors(self, name: str, result: Result) -> Tensors:
-        """Those of a training run's update."""
+        """Those of a training run's update, and the local ones that it leaves on the device."""
+        assert result.sha256
         pipeline = UpdatePipeline(self.job.recipe(), self._layout, self._base)
-        return dict(pipeline.decode(self._update(name, result)))
+        tensors = dict(pipeline.decode(self._update(name, result)))
+        update = AcceptedUpdate(job=self._state.path.name, assignment=name, sha256=result.sha256)
+        for path in self._state.files("local", update):
+            tensors |= from_safetensors(path.read_bytes())
+        return tensors
 
     def _update(self, name: str, result: Result) -> Iterator[bytes]:
         assert result.sha256
         return read_chunks(self._spool.work(name).update_path(result.sha256))
 
-    async def _run(self, name: str, kind: AssignmentKind, watch: Watch | None) -> list[Report]:
+    async def _run(
+        self, name: str, kind: AssignmentKind, watch: Watch | None, *, last: bool = False
+    ) -> list[Report]:
         kills = watch is not None and watch.await_kill
         saves = [watch.cut_step if watch else 1] if kills or not watch else []  # It takes memory.
+        # Runs are compared, so they must draw alike.
+        recipe = self.job.recipe().model_copy(update={"reproducible": True})
         assignment = Assignment(
             id=name,
             kind=kind,
             job=self.job.name,
-            round=1,
+            round=self.job.rounds if last else 1,
+            rounds=self.job.rounds,
             attempt=1,
-            # Runs are compared, so they must draw alike.
-            recipe=self.job.recipe().model_copy(update={"reproducible": True}),
+            recipe=recipe.model_copy(update={"steps": 2}) if last else recipe,
             plan=Plan(interval=None, saves=saves, reason="a trial run"),
             seconds_left=self.job.deadline_seconds,
             model=self._model,
             frozen=self._frozen,
+            local_start=self._local_start,
+            statistics=self._statistics,
             evaluation_samples=self.job.evaluation_samples,
             label_check_samples=20,
         )
         work = Work(
             assignment=assignment,
-            device="trial",
+            device="another" if last else "trial",
             source=self._source,
             spool=self._spool.path,
-            job_state=self._spool.path / "job-state",
+            job_state=self._state.path,
+            ledger=self._spool.path / "ledgers" / name,
             sealing_secret=self._secret,
             packed=[],
             threads=self._threads,

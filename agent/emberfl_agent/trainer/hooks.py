@@ -30,10 +30,10 @@ def takes(function: object, arguments: int) -> bool:
     return True
 
 
-def misdeclared(task_class: type[Task]) -> list[str]:
-    """The methods that have a hook's name and other arguments, and so are never called."""
+def declared(task_class: type[Task]) -> dict[str, bool]:
+    """Its methods that have a hook's name, and whether each is called as one."""
     own = (hook for hook in METHODS if getattr(task_class, hook) is not getattr(Task, hook))
-    return [hook for hook in own if not uses(task_class, hook)]
+    return {hook: uses(task_class, hook) for hook in own if callable(getattr(task_class, hook))}
 
 
 def gets_context(task_class: type[Task]) -> bool:

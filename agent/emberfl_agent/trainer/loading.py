@@ -68,6 +68,7 @@ def inspected(source: str) -> Inspected:
         digest=loaded.digest,
         origin=loaded.origin,
         needs=loaded.needs,
+        hooks=hooks.declared(task),
     )
 
 
