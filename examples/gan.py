@@ -32,8 +32,8 @@ class Gan(Task):
         }
 
     def dataset(self, data_dir):
-        pictures, _ = read_split(data_dir, "train")
-        return torch.tensor(pictures).flatten(1)
+        found = read_split(data_dir, "train")
+        return torch.tensor(found[0]).flatten(1) if found else []
 
     def train_step(self, model, batch, optimizer):
         real = batch / 127.5 - 1

@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 Several: TypeAlias = _T | Sequence[_T] | Mapping[str, _T]
 
+_NO_STATISTICS = (
+    "set statistics = true in job.toml. As __init__() and dataset() also run while those are "
+    "gathered, read them in model(), collate() or loss()"
+)
+
 
 class Dataset(Protocol):
     def __len__(self) -> int: ...
@@ -37,7 +42,7 @@ class PooledStatistics(dict[str, "Column"]):
     """By the names that `describe_data` gives."""
 
     def __missing__(self, name: str) -> Column:
-        remedy = f"it has {', '.join(self)}" if self else "set statistics = true in job.toml"
+        remedy = f"it has {', '.join(self)}" if self else _NO_STATISTICS
         raise BadParamsError(f"the job has no statistics named {name!r}; {remedy}")
 
 

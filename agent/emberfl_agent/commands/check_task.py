@@ -50,13 +50,16 @@ class Cost:
 
 
 async def check_task(
-    source: TaskSource, job: JobSpec, threads: int | None, on: Accelerator
+    source: TaskSource, job: JobSpec, threads: int | None, on: Accelerator, *, guessed: bool = False
 ) -> tuple[list[Finding], Cost]:
+    """A job that is `guessed` has statistics if the task describes its data."""
     async with trial_run(source, job, threads, on) as trial:
         try:
             task = await trial.inspect()
         except TrialRunError as error:
             return [failure("training", error.kind, error.detail)], Cost()
+        if guessed and task.hooks.get("describe_data"):
+            trial.job = job.model_copy(update={"statistics": True})
         before = [*hook_checks.misdeclared(task), *await hook_checks.describe(trial, task)]
         if any(finding.status == "failed" for finding in before):
             return before, Cost()

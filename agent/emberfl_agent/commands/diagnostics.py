@@ -79,7 +79,8 @@ def check_task(
     spec = spec.model_copy(update={"steps": steps, "epochs": None})
     give_way()
     source = TaskSource(task=task, data=data)
-    findings, cost = asyncio.run(checking.check_task(source, spec, threads, accelerator))
+    checks = checking.check_task(source, spec, threads, accelerator, guessed=job is None)
+    findings, cost = asyncio.run(checks)
     for finding in findings:
         show(finding, err=as_json)
     conclude(findings, as_json=as_json, **vars(cost))
