@@ -124,7 +124,7 @@ class Batches:
         self._batch_size = recipe.batch_size * recipe.accumulate
         self._whole_epochs = recipe.epochs is not None
         self._order: dict[int, Positions] = {}  # of the current epoch
-        ids = _ids_of(task, dataset)
+        ids = ids_of(task, dataset)
         count = len(dataset) if pins is None else pins.count
         self.steps = recipe.steps_for(count)
         needed = self.steps * self._batch_size
@@ -262,11 +262,11 @@ def share_present(task: Task, dataset: Dataset, pins: Pins) -> float:
     """Of the samples that were pinned."""
     if not pins.ids:
         return min(len(dataset) / pins.count, 1)
-    ids = _ids_of(task, dataset)
+    ids = ids_of(task, dataset)
     return 0 if ids is None else len(ids.positions(pins.ids)) / len(pins.ids)
 
 
-def _ids_of(task: Task, dataset: Dataset) -> IndexedIds | None:
+def ids_of(task: Task, dataset: Dataset) -> IndexedIds | None:
     with reading_data():
         given = task.sample_ids(dataset)
         if given is None:

@@ -68,12 +68,7 @@ class LossStep(Step):
         return sum(self._add_gradients(batch, len(batch) / count, number) for batch in batches)
 
     def _add_gradients(self, samples: list[Any], share: float, number: int) -> float:
-        loss = self.task.loss(self.model, self.batch_of(samples))
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise EmberError(
-                "loss() must return a tensor holding one number, the batch's mean. Other figures "
-                f"come from metrics(), and backward passes go in {unsupported.TRAIN_STEP}"
-            )
+        loss = checked_loss(self.task.loss(self.model, self.batch_of(samples)))
         value = finite(loss.item(), number)
         try:
             (loss if share == 1 else loss * share).backward()  # type: ignore[no-untyped-call]
@@ -109,6 +104,15 @@ class OwnStep(Step):
 def step_for(task: Task, model: nn.Module, batch_of: Collate, recipe: Recipe, steps: int) -> Step:
     kind = OwnStep if hooks.uses(type(task), "train_step") else LossStep
     return kind(task, model, batch_of, recipe, steps)
+
+
+def checked_loss(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise EmberError(
+            "loss() must return a tensor holding one number, the batch's mean. Other figures "
+            f"come from metrics(), and backward passes go in {unsupported.TRAIN_STEP}"
+        )
+    return loss
 
 
 def finite(loss: float, number: int) -> float:
