@@ -17,6 +17,7 @@ from emberfl_aggregator.web.device_api import (
     check_in_routes,
     device_routes,
     download_routes,
+    key_holder_routes,
     upload_routes,
 )
 from emberfl_aggregator.web.device_api.upload_admission import UploadAdmission
@@ -45,6 +46,7 @@ def create_app(aggregator: Aggregator) -> FastAPI:
         upload_routes,
         download_routes,
         base_routes,
+        key_holder_routes,
         fleet_routes,
         job_routes,
         event_routes,

@@ -107,6 +107,7 @@ def _knows(message: CheckIn, given: Orders) -> bool:
     return (
         message.wait_seconds > 0
         and not given.send_capabilities
+        and not given.sets
         and given.send_base == message.sending_base
         and in_hand == (given.assignment.id if given.assignment else None)
         and given.promotions == (message.shelf.awaited if message.shelf else [])

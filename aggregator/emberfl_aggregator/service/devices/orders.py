@@ -11,6 +11,7 @@ from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.rounds import masked_rounds
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, LabelRow
 from emberfl_shared.wire.protocol import Assignment, BaseRequest, Orders, Plan, RemoteCheckpoint
 
@@ -45,6 +46,8 @@ def make(
         for device, assignment, sha256 in session.exec(senders)
         if sha256
     }
+    holds_keys = any(device.holder_key for device in devices.values())
+    sets = masked_rounds.awaiting(session) if holds_keys else {}
 
     @cache
     def kept(job: str) -> list[str]:
@@ -65,6 +68,7 @@ def make(
             idle_seconds=aggregator.heartbeats.idle,
             promotions=promotions.lacked_by(device, offered),
             send_capabilities=device.can is None,
+            sets=sets.get(name, []),
             send_base=wanted_bases.get(name),
         )
 
@@ -98,6 +102,7 @@ def describe(
         bases=[model for model in kept if model != row.base_model][:MAX_BASES],
         statistics=job.statistics or {},
         turns=assignment.turns,
+        terms=masked_rounds.of(row).terms,
         provided=job.provided,
         frozen_stays=row.kind == "initialize",
         **asdict(KINDS[row.kind].request(spec)),
