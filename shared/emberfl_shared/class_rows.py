@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from emberfl_shared.errors import EmberError
+from emberfl_shared.statistics import fleet_params
 from emberfl_shared.tensors import Array
 from emberfl_shared.wire.layout import Layout
 
@@ -36,7 +37,7 @@ def names_in(
     task: str, params: Mapping[str, Any], statistics: Mapping[str, Any] | None
 ) -> list[str] | None:
     """A job's classes, in the order of its head's rows, if it names them."""
-    listed = params.get(CLASSES)
+    listed = fleet_params.completed(task, params, statistics).get(CLASSES)
     if not isinstance(listed, list) or not all(isinstance(name, str | int) for name in listed):
         return None
     names = [str(name) for name in listed]

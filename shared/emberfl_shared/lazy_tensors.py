@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from emberfl_shared.safetensors_header import write_header
-from emberfl_shared.splicing import Source, header_of
-from emberfl_shared.splicing import _between as between
+from emberfl_shared.splicing import Source, between, header_of
 from emberfl_shared.system.durable import READ_BYTES, Chunk
 from emberfl_shared.tensors import Array, code_of, packed, places_in, raw_bytes
 

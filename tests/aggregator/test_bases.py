@@ -40,7 +40,9 @@ def test_training_goes_on_without_the_base_and_later_jobs_upload_none(server):
     ok(a.deliver({"head": HEAD["head"] + 1}))
     server.settle()
     assert server.job()["state"] == "finished" and not stored_bases(server)
-    assert to_safetensors(server.model(trainable=True)) == to_safetensors({"head": HEAD["head"] + 1})
+    assert to_safetensors(server.model(trainable=True)) == to_safetensors(
+        {"head": HEAD["head"] + 1}
+    )
     waiting = export(server)
     assert waiting.status_code == 423 and "a is uploading" in waiting.text
 
@@ -65,9 +67,10 @@ def test_a_device_that_cannot_build_it_waits_and_then_gets_it(server):
     ok(a.send_base())
     assert ok(fetch_base(old)).content == b"".join(codec.encode(BODY, {}))
     assert bases.NOT_YET not in server.call("GET", "/jobs/job/rounds/1").text
-    assert ok(old.call("GET", f"/bases/{old.assignment().frozen}")).content == BASE
+    how = f"/bases/{old.assignment().frozen}/assignment"
+    assert ok(old.call("GET", how)).json()["kind"] == "initialize"
     (stranger,) = server.join("stranger", task="another")
-    assert stranger.call("GET", f"/bases/{old.assignment().frozen}").status_code == 404
+    assert stranger.call("GET", how).status_code == 404
 
 
 def test_another_holder_is_asked_when_the_first_is_off_or_cannot(server):

@@ -7,10 +7,10 @@ from emberfl_shared import codec
 from emberfl_shared.codec.stream import encode_lazily
 from emberfl_shared.lazy_tensors import file_of, lazy, read_from, spilled, tensors_in
 from emberfl_shared.tensors import to_safetensors
-from tests.support.arrays import models
+from tests.support.arrays import tensor_sets
 
 
-@given(models())
+@given(tensor_sets())
 def test_lazy_tensors_give_the_bytes_that_arrays_do(tensors):
     content, scratch = to_safetensors(tensors), io.BytesIO()
     for source in (

@@ -15,9 +15,9 @@ from emberfl_cli.commands.common import (
     until_interrupted,
     yes_option,
 )
+from emberfl_cli.commands.job_init import init
 from emberfl_cli.commands.name_completion import job_argument
 from emberfl_cli.exits import Exit
-from emberfl_cli.job_template import job_toml
 from emberfl_cli.json_output import print_json
 from emberfl_cli.render import console, jobs, live, say
 from emberfl_shared.errors import EmberError
@@ -42,19 +42,7 @@ def job() -> None:
     """Submit, follow and steer training jobs."""
 
 
-@job.command()
-@click.argument("file", type=NEW_FILE, default="job.toml")
-@click.option("--task", default="mnist", help="One that your devices offer.")
-@click.option("--name", help="Of the job.  [default: the task's]")
-@json_option
-def init(file: Path, task: str, name: str | None, as_json: bool) -> None:
-    """Write a commented job.toml to start from. It needs no aggregator."""
-    text = job_toml(validate(JobSpec, {"name": name or task, "task": task}))
-    with file.open("x", encoding="utf-8") as new:
-        new.write(text)
-    if as_json:
-        return print_json({"file": click.format_filename(file)})
-    return say(f"Wrote {file}. Edit it, then run `emberfl job submit {file}`.")
+job.add_command(init)
 
 
 @job.command()

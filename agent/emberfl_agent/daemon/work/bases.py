@@ -4,7 +4,6 @@ import asyncio
 import logging
 from contextlib import suppress
 from http import HTTPStatus
-from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.net.link import RefusedError
@@ -19,18 +18,6 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5.0
 STORING_SECONDS = 600.0  # for the aggregator to check and copy gigabytes
-
-
-async def obtain(device: DaemonContext, sha256: str) -> Path:
-    """A verified safetensors file: held, built, or else downloaded once the aggregator has it."""
-    path = device.spool.model_path(sha256)
-    if not await _holds_or_builds(device, sha256):
-        address = f"/device/bases/{sha256}"
-        await device.link.persist(lambda: device.transfers.download(address, path))
-        if not await asyncio.to_thread(is_intact, path):
-            path.unlink(missing_ok=True)
-            raise RefusedError(HTTPStatus.CONFLICT, "the frozen tensors arrived damaged")
-    return path
 
 
 class BaseSender:
@@ -77,7 +64,7 @@ class BaseSender:
 
     async def _send(self, request: BaseRequest) -> None:
         device, sha256 = self._device, request.sha256
-        if not await _holds_or_builds(device, sha256):
+        if not await holds_or_builds(device, sha256):
             raise FileNotFoundError("they are not in the spool, and the task does not build them")
         with device.spool.model_path(sha256).open("rb") as file:
             await device.link.persist(
@@ -96,8 +83,8 @@ class BaseSender:
         await link.persist(call)
 
 
-async def _holds_or_builds(device: DaemonContext, sha256: str) -> bool:
-    """With a trainer of its own, as the usual one may be at work."""
+async def holds_or_builds(device: DaemonContext, sha256: str) -> bool:
+    """Whether the spool now has them, intact. The usual trainer may be at work, so another builds."""
     link, path = device.link, device.spool.model_path(sha256)
     device.spool.keep_base(sha256)
     if await asyncio.to_thread(is_intact, path):
@@ -112,3 +99,6 @@ async def _holds_or_builds(device: DaemonContext, sha256: str) -> bool:
     finally:
         await supervisor.close()
     return path.exists()
+
+
+_holds_or_builds = holds_or_builds

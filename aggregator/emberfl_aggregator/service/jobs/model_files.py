@@ -1,6 +1,5 @@
 """A job's kept models, and the files that are exported from them."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,32 +9,14 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import bases
 from emberfl_aggregator.service.refusals import NotFoundError
-from emberfl_aggregator.store.blobs import read
 from emberfl_aggregator.store.tables import JobRow
-from emberfl_shared.errors import EmberError
 from emberfl_shared.safetensors_header import write_header
 from emberfl_shared.splicing import Source, Spliced
 from emberfl_shared.statistics import model_notes
 from emberfl_shared.system.durable import READ_BYTES
-from emberfl_shared.tensors import Tensors, from_safetensors
 
 INBOX = "inbox"
 INBOX_SECONDS = 3600.0
-
-
-def named(aggregator: Aggregator, reference: str) -> Tensors:
-    if reference.startswith("job:"):
-        return export(aggregator, reference.removeprefix("job:"), None)
-    if match := re.fullmatch(r"sha256:([0-9a-f]{64})", reference):
-        try:
-            return from_safetensors(read(aggregator.blobs, f"{INBOX}/{match[1]}"))
-        except FileNotFoundError:
-            raise EmberError("initial_weights: upload the file to /v1/weights first") from None
-    raise EmberError("over REST, initial_weights is `job:NAME` or `sha256:HASH` of an upload")
-
-
-def export(aggregator: Aggregator, name: str, round_number: int | None) -> Tensors:
-    return whole_model(aggregator, name, round_number)[1]
 
 
 def kept_model(session: Session, job: JobRow, round_number: int | None) -> tuple[int, str]:
@@ -89,10 +70,3 @@ def assemble(
 
 def _from_memory(content: memoryview, start: int) -> Iterator[bytes]:
     return (bytes(content[at : at + READ_BYTES]) for at in range(start, len(content), READ_BYTES))
-
-
-def whole_model(aggregator: Aggregator, name: str, round_number: int | None) -> tuple[int, Tensors]:
-    with aggregator.database.read() as session:
-        job = queries.job_named(session, name)
-        number, model = kept_model(session, job, round_number)
-    return number, from_safetensors(b"".join(assemble(aggregator, job, model).stream()))

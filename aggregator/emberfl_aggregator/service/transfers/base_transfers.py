@@ -1,4 +1,4 @@
-"""Devices hand in a base that they were asked for, and get at one outside any assignment."""
+"""Devices hand in a base that they were asked for, and learn how to build one."""
 
 from sqlmodel import Session, col, select
 
@@ -6,11 +6,10 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.devices import orders
 from emberfl_aggregator.service.jobs import bases
-from emberfl_aggregator.service.refusals import BusyError, ConflictError, NotFoundError, OverError
+from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, OverError
 from emberfl_aggregator.service.transfers import uploads
 from emberfl_aggregator.service.transfers.uploads import Upload
 from emberfl_aggregator.store.models import base_key
-from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, OfferRow
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.system.durable import sha256_of
@@ -54,32 +53,16 @@ def decline(aggregator: Aggregator, device: str, assignment_id: str) -> None:
 def how_to_build(aggregator: Aggregator, device: str, sha256: str) -> Assignment:
     """The work that made the first model of a job with this base."""
     with aggregator.database.read() as session:
-        job = _jobs_with(session, device, sha256)[0]
+        job = _job_with(session, device, sha256)
         first = select(AssignmentRow).where(AssignmentRow.job == job.name, AssignmentRow.round == 0)
         return orders.describe(session, session.exec(first.limit(1)).one(), [], aggregator.clock())
 
 
-def stored(aggregator: Aggregator, device: str, sha256: str) -> StoredBytes:
-    with aggregator.database.read() as session:
-        jobs = _jobs_with(session, device, sha256)
-        job = next((job for job in jobs if bases.is_stored(session, job)), None)
-    if job is None:
-        raise BusyError(bases.NOT_YET)
-    with bases.reading(aggregator, job):
-        size = aggregator.models.verified_size(bases.key(job))
-    return StoredBytes(aggregator.uploads, [Piece(MAIN, bases.key(job), size)])
-
-
-def _jobs_with(session: Session, device: str, sha256: str) -> list[JobRow]:
-    """Of those that are for this device, the newest first."""
-    offered = select(OfferRow.task).where(OfferRow.device == device)
-    query = select(JobRow).where(JobRow.frozen == sha256, col(JobRow.task).in_(offered))
-    own = col(OfferRow.device) == device
-    jobs = [
-        job
-        for job in session.exec(query.order_by(col(JobRow.submitted_at).desc())).all()
-        if session.exec(queries.targeted(job.task, job.spec["target"]).where(own)).first()
-    ]
-    if not jobs:
-        raise NotFoundError("no job for this device has these frozen tensors")
-    return jobs
+def _job_with(session: Session, device: str, sha256: str) -> JobRow:
+    """The newest of those that are for this device."""
+    sharing = select(JobRow).where(JobRow.frozen == sha256)
+    for job in session.exec(sharing.order_by(col(JobRow.submitted_at).desc())).all():
+        targeted = queries.targeted(job.task, job.spec["target"])
+        if session.exec(targeted.where(OfferRow.device == device)).first():
+            return job
+    raise NotFoundError("no job for this device has these frozen tensors")

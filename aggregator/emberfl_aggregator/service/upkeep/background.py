@@ -11,7 +11,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from sqlalchemy.exc import DBAPIError
 
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import bases
+from emberfl_aggregator.service.jobs import bases, findings, promotions
 from emberfl_aggregator.service.rounds import aggregation, round_driver
 from emberfl_aggregator.service.upkeep import garbage_collection
 
@@ -27,6 +27,7 @@ def sweep(aggregator: Aggregator, *, forgive: bool = False) -> None:
     forgive = forgive or aggregator.outage.turns_devices_away
     with aggregator.transaction() as tx:
         round_driver.sweep(tx, forgive=forgive)
+        findings.end_unanswered(tx)
         if aggregator.database.is_shared and aggregator.averaging:
             aggregation.keep_claims(tx)
 
@@ -37,9 +38,9 @@ def do_chores(aggregator: Aggregator, *, collect: bool = True) -> None:
         bases.ask_senders(aggregator)
     finally:
         if collect:
-            garbage_collection.collect(
-                aggregator
-            )  # Most needed when closing failed on a full disk.
+            # Most needed when closing failed on a full disk.
+            garbage_collection.collect(aggregator)
+            promotions.offer_whole_files(aggregator)
 
 
 class _BackgroundWork:

@@ -1,13 +1,10 @@
 """A job's frozen tensors. docs/pretrained-models.md says when they travel."""
 
 from fastapi import APIRouter
-from fastapi.responses import StreamingResponse
 
 from emberfl_aggregator.service.transfers import base_transfers
 from emberfl_aggregator.web import workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
-from emberfl_aggregator.web.device_api.download_routes import ByteRange
-from emberfl_aggregator.web.device_api.download_routes import _send as send_stored
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.wire.protocol import Assignment
 
@@ -30,12 +27,3 @@ async def decline_base(aggregator: Service, device: CallingDevice, assignment: N
 async def describe_base(aggregator: Service, device: CallingDevice, sha256: Sha256) -> Assignment:
     """With it a device can try to build these frozen tensors itself."""
     return await workers.brief.run(base_transfers.how_to_build, aggregator, device, sha256)
-
-
-@router.get("/bases/{sha256}")
-async def download_base(
-    aggregator: Service, device: CallingDevice, sha256: Sha256, byte_range: ByteRange = ""
-) -> StreamingResponse:
-    """A safetensors file. The answer is 503 until it has arrived from a device."""
-    stored = await workers.models.run(base_transfers.stored, aggregator, device, sha256)
-    return send_stored(aggregator, None, stored, byte_range)

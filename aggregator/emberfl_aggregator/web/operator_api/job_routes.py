@@ -11,7 +11,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from emberfl_aggregator.decisions.planning.advice import advise
-from emberfl_aggregator.service.jobs import initial_weights, job_actions, model_files, promotions
+from emberfl_aggregator.service.jobs import (
+    findings,
+    initial_weights,
+    job_actions,
+    model_files,
+    promotions,
+)
 from emberfl_aggregator.service.jobs.bases import NoSenderError
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.refusals import ArrivingError
@@ -38,6 +44,7 @@ from emberfl_shared.views import (
     RoundDetail,
     RoundFigures,
 )
+from emberfl_shared.views.findings import Findings
 from emberfl_shared.views.plans import PlanRequest, PlanView
 
 KeptRound = Annotated[int, Query(alias="round", ge=0, le=10**9)]
@@ -85,6 +92,12 @@ def list_jobs(aggregator: Service, window: Paging) -> Page[JobSummary]:
 def show_job(aggregator: Service, name: Name, after: Offset = 0, limit: Limit = 100) -> JobView:
     """With up to `limit` of the closed rounds that are numbered above `after`."""
     return job_views.show_job(aggregator, name, after, limit)
+
+
+@router.get("/jobs/{name}/findings")
+def show_findings(aggregator: Service, name: Name) -> Findings:
+    """Its pooled statistics, or the scores of a job that only evaluates, and who is missing."""
+    return findings.show(aggregator, name)
 
 
 @router.patch("/jobs/{name}")
