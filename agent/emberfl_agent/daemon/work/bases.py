@@ -84,7 +84,7 @@ class BaseSender:
 
 
 async def holds_or_builds(device: DaemonContext, sha256: str) -> bool:
-    """Whether the spool now has them, intact. The usual trainer may be at work, so another builds."""
+    """Whether the spool now has them. The usual trainer may be at work, so another builds them."""
     link, path = device.link, device.spool.model_path(sha256)
     device.spool.keep_base(sha256)
     if await asyncio.to_thread(is_intact, path):

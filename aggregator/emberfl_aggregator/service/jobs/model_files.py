@@ -7,8 +7,8 @@ from sqlmodel import Session
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import bases
 from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.store.tables import JobRow
 from emberfl_shared.safetensors_header import write_header
 from emberfl_shared.splicing import Source, Spliced

@@ -2,10 +2,9 @@
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import bases
 from emberfl_aggregator.service.refusals import BusyError, NotFoundError
 from emberfl_aggregator.service.store_faults import showing_store_faults
-from emberfl_aggregator.service.transfers import uploads
+from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.service.transfers.uploads import Upload
 from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow

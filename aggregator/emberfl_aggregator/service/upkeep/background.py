@@ -11,8 +11,9 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from sqlalchemy.exc import DBAPIError
 
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import bases, findings, promotions
+from emberfl_aggregator.service.jobs import findings, promotions
 from emberfl_aggregator.service.rounds import aggregation, round_driver
+from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import events, queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import bases, model_files, promotions
-from emberfl_aggregator.service.transfers import uploads
+from emberfl_aggregator.service.jobs import model_files, promotions
+from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.store.models import BASES, models_folder
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, UploadRow
 from emberfl_shared.views import ENDED

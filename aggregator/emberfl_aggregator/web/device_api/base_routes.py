@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from emberfl_aggregator.service.transfers import base_transfers
+from emberfl_aggregator.service.devices import base_transfers
 from emberfl_aggregator.web import workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
 from emberfl_shared.fields import Name, Sha256

@@ -18,9 +18,9 @@ from emberfl_aggregator.service.jobs import (
     model_files,
     promotions,
 )
-from emberfl_aggregator.service.jobs.bases import NoSenderError
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.refusals import ArrivingError
+from emberfl_aggregator.service.transfers.bases import NoSenderError
 from emberfl_aggregator.service.views import job_views, round_views
 from emberfl_aggregator.web.callers import Operator, Service, reader
 from emberfl_aggregator.web.parameters import (

@@ -5,9 +5,8 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.devices import orders
-from emberfl_aggregator.service.jobs import bases
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, OverError
-from emberfl_aggregator.service.transfers import uploads
+from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.service.transfers.uploads import Upload
 from emberfl_aggregator.store.models import base_key
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, OfferRow
