@@ -10,6 +10,7 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.statistics import fleet_params
 from emberfl_shared.tensors import Array
 from emberfl_shared.wire.layout import Layout
+from emberfl_shared.wire.statistics import Column
 
 CLASSES = "classes"  # the key in a job's [params]
 BUILT_IN_HEAD = "fc"
@@ -37,7 +38,8 @@ def names_in(
     task: str, params: Mapping[str, Any], statistics: Mapping[str, Any] | None
 ) -> list[str] | None:
     """A job's classes, in the order of its head's rows, if it names them."""
-    listed = fleet_params.completed(task, params, statistics).get(CLASSES)
+    columns = {name: Column.model_validate(column) for name, column in (statistics or {}).items()}
+    listed = fleet_params.completed(task, params, columns).get(CLASSES)
     if not isinstance(listed, list) or not all(isinstance(name, str | int) for name in listed):
         return None
     names = [str(name) for name in listed]
