@@ -1,4 +1,4 @@
-"""A real agent keeps state for a job of two rounds, and is cut at every sync of that state.
+"""A real agent keeps state for two rounds, installs the model, and is cut at every sync of either.
 
 The aggregator is put back to the same moment, and both go on as real processes. Each update
 depends on the state, so a state that is lost, or moves on twice, ends in another model.
@@ -22,7 +22,7 @@ from tests.support.warm import WarmAgent, WarmAggregator
 
 pytestmark = [pytest.mark.slow, pytest.mark.local_stores]
 
-STATES = Path("home/job-state")
+STATES, MODELS = Path("home/job-state"), Path("home/models")
 JOB = JobSpec(
     name="job",
     task="halved",
@@ -51,13 +51,15 @@ class Recording:
             self.outcome = _finish(stack, client, agent)
 
     def cuts(self, fate, **options):
-        return list(self.recorder.cuts(fate, at=_is_of_the_state, **options))
+        return list(self.recorder.cuts(fate, at=_is_its_own, **options))
 
     def recover(self, cut, folder):
         cut.restore(folder)
+        if (installed := folder / MODELS / "job.safetensors").exists():
+            assert installed.read_bytes() == self.outcome[1], "the application saw half a model"
         gone = folder / STATES / "gone"
         gone.mkdir(parents=True)
-        (gone / "current").touch()
+        (gone / "state").touch()
         with ExitStack() as stack:
             client = _started(stack, WarmAggregator(folder / "aggregator", port=self.port))
             agent = WarmAgent(folder / "home", "a")
@@ -71,6 +73,10 @@ def _is_of_the_state(sync):
     return sync.path.is_relative_to(STATES)
 
 
+def _is_its_own(sync):
+    return _is_of_the_state(sync) or sync.path.is_relative_to(MODELS)
+
+
 def _started(stack, aggregator):
     stack.callback(aggregator.cut)
     aggregator.start()
@@ -78,13 +84,17 @@ def _started(stack, aggregator):
 
 
 def _finish(stack, client, agent):
-    """Each round's model, and the files of the job's state."""
+    """Each round's model, and the promoted one with the device's own head."""
     stack.callback(lambda: print(agent.last_words()))
     stack.callback(agent.cut)
     agent.start()
-    wait_for(lambda: client.job("job").state == "finished")  # Its evaluation settled the state.
-    state = {path.name: path.read_bytes() for path in Home(agent.home).job_states.glob("job/*")}
-    return [round_.model_sha256 for round_ in client.job("job").rounds][: JOB.rounds], state
+    wait_for(lambda: client.job("job").state == "finished")
+    client.promote("job")
+    note = Home(agent.home).models / "job.json"
+    wait_for(lambda: note.exists() or client.device("a").error)
+    assert note.exists(), "the state went astray"
+    models = [round_.model_sha256 for round_ in client.job("job").rounds][: JOB.rounds]
+    return models, note.with_suffix(".safetensors").read_bytes()
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +105,7 @@ def recording(tmp_path_factory):
 @pytest.mark.parametrize("fate", FATES)
 def test_a_cut_at_any_sync_ends_in_the_same_models_and_state(recording, tmp_path, fate):
     cuts = recording.cuts(fate)
-    assert len(cuts) > 6 and list(recording.outcome[1]) == ["current"]
+    assert len(cuts) > 6
     for cut in cuts:
         print(cut.title)
         recording.recover(cut, tmp_path / "disk")

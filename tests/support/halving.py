@@ -1,4 +1,4 @@
-"""An update step that has state, and a task that turns it on in the trainer that runs it."""
+"""An update step that has state, and a task that turns it on and has a local head."""
 
 from emberfl_shared.updates.catalog import STEPS, StepEntry
 from emberfl_shared.updates.step import Update, UpdateStep
@@ -20,6 +20,7 @@ class Halving(UpdateStep):
 
 class Halved(Tiny):
     name = "halved"
+    local_tensors = ("2.*",)
 
     def model(self):
         STEPS["halving"] = ENTRY

@@ -75,7 +75,9 @@ def test_each_device_trains_scores_and_is_promoted_its_own_parts(tmp_path):
         shared = sum(t.nbytes for n, t in export.items() if n.startswith(("body", "first")))
         assert shared < moved / 2 < 1.2 * shared
 
-        stored = b"".join(p.read_bytes() for p in (tmp_path / "aggregator").rglob("*") if p.is_file())
+        stored = b"".join(
+            p.read_bytes() for p in (tmp_path / "aggregator").rglob("*") if p.is_file()
+        )
         assert own["a"]["body.bias"].tobytes() in stored
         assert own["a"]["head.bias"].tobytes() not in stored
 

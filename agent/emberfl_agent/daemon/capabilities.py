@@ -41,7 +41,7 @@ def missing_extras(source: str) -> list[str]:
 
 
 class Reporter:
-    def __init__(self, tasks: Mapping[str, TaskSettings], job_states: Path | None = None) -> None:
+    def __init__(self, tasks: Mapping[str, TaskSettings], job_states: Path) -> None:
         self._tasks, self._version = tasks, metadata.version("emberfl")
         self._job_states = job_states
         self._told: Capabilities | None = None
@@ -52,7 +52,7 @@ class Reporter:
         lacking = {name: extras for name, extras in missing.items() if extras}
         present = {
             EXTRA_DP: find_spec("opacus"),
-            LASTING_STORAGE: self._job_states is None or is_lasting(self._job_states),
+            LASTING_STORAGE: is_lasting(self._job_states),
         }
         can = sorted([*CAN, *filter(present.get, present)])
         return Capabilities(version=self._version, can=can, missing_extras=lacking)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from emberfl_agent.padding import padded, unpadded
 from emberfl_agent.sealing import seal, unseal
 from emberfl_agent.trainer.loop import OPTIMIZER, WEIGHTS, Snapshot
 from emberfl_agent.trainer.samples import Pins
@@ -62,11 +63,16 @@ class CheckpointFormat:
         # would turn Adam's small second moments into zeros, and Adam divides by them.
         lossy = [name for name in arrays if name in self._parameters or name.startswith(OPTIMIZER)]
         chunks = codec.encode(arrays, self._base, quantise=() if exact else lossy)
+        if self._assignment.terms:  # The aggregator sees its size.
+            chunks = padded(chunks, sum(array.nbytes for array in snapshot.arrays.values()))
         return seal(chunks, self._secret, self._context(snapshot.step))
 
     def unpack(self, chunks: Iterable[bytes], step: int) -> Checkpoint:
         try:
-            arrays = codec.decode(unseal(chunks, self._secret, self._context(step)), self._base)
+            opened = unseal(chunks, self._secret, self._context(step))
+            arrays = codec.decode(
+                unpadded(opened) if self._assignment.terms else opened, self._base
+            )
         except BadBlobError as error:
             raise UnusableCheckpointError(str(error)) from error
         header = json.loads(arrays.pop(_HEADER).tobytes())
