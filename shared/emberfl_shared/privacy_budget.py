@@ -55,6 +55,11 @@ class Charge(Message):
     steps: int
 
 
+class PlannedCharge(Charge):
+    order: float  # at which it was fitted into the job's budget
+    turns_left: int  # like it, itself included; 0 for a score
+
+
 class Account(Message):
     """What one device has spent on one job."""
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from emberfl_agent.group_norm import without_batch_norm
 from emberfl_agent.task import Context, Dataset, Task
 from emberfl_agent.trainer import lazy, lost_changes, state_tree, unsupported, weights
 from emberfl_agent.trainer.failures import WorkError
@@ -45,6 +46,8 @@ class Learner:
         seed: int,
         device: torch.device = CPU,
         give_shapes: Callable[[nn.Module], None] | None = None,
+        *,
+        private: bool = False,
     ) -> None:
         seed_everything(seed, "model")
         self.task, self.device = task, device
@@ -54,6 +57,8 @@ class Learner:
                 f"model() must return a torch.nn.Module, not {type(self.model)}. Several go in one "
                 "torch.nn.ModuleDict"
             )
+        if private and type(task).model.__module__.startswith("emberfl_agent.tasks."):
+            without_batch_norm(self.model)
         if give_shapes is not None and lazy.may_be_lazy(self.model):
             give_shapes(self.model)
         lazy.require_shapes(self.model, "there is no data to run it on")
@@ -94,7 +99,10 @@ class Learner:
 
             lazy.take_shapes(model, copy, run_copy)
 
-        return cls(new_task(device), recipe.seed, device, give_shapes if data else None)
+        private = recipe.privacy.epsilon is not None
+        return cls(
+            new_task(device), recipe.seed, device, give_shapes if data else None, private=private
+        )
 
     def batch_of(self, samples: list[Any]) -> Any:
         try:

@@ -6,21 +6,26 @@ import time
 from emberfl_agent.storage.mounts import mount_points, unmounted
 from emberfl_agent.storage.spool import SpooledCheckpoint
 from emberfl_agent.task import Dataset
-from emberfl_agent.trainer import resuming
+from emberfl_agent.trainer import resuming, weights
 from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.checkpoints import Checkpoint, CheckpointFormat, UnusableCheckpointError
 from emberfl_agent.trainer.failures import NoSamplesError, WorkError, detail_of, kind_of
 from emberfl_agent.trainer.loading import needs_of
 from emberfl_agent.trainer.loop import StepLoop
+from emberfl_agent.trainer.masking import save_masked
+from emberfl_agent.trainer.private.private_loop import PrivateLoop
+from emberfl_agent.trainer.private.spending import NoiseUsedError, Spending
 from emberfl_agent.trainer.samples import Pins, share_present
 from emberfl_agent.trainer.saving import Saver, Scored
 from emberfl_agent.trainer.skipped_data import trouble_with
 from emberfl_agent.trainer.step_reports import StepReporter
 from emberfl_agent.trainer_messages import Started, Stepped
 from emberfl_shared.errors import EmberError
+from emberfl_shared.privacy.upload import Trained
 from emberfl_shared.system.durable import read_chunks
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.conditions import Concerns
+from emberfl_shared.wire.layout import checkpointed
 from emberfl_shared.wire.protocol import Result
 
 REPORT_SECONDS = 0.25
@@ -32,12 +37,15 @@ def run(attempt: Attempt) -> Result:
         raise EmberError(
             "the task reads self.context, so upgrade the aggregator, which is too old to fill it"
         )
-    training = _Training(attempt)
-    try:
-        return training.run()
-    except WorkError as error:
-        error.data = trouble_with(training.dataset)
-        raise
+    while True:
+        training = (_PrivateTraining if attempt.recipe.privacy.epsilon else _Training)(attempt)
+        try:
+            return training.run()
+        except NoiseUsedError:
+            log.warning("Training again with new noise: this work has already had another result")
+        except WorkError as error:
+            error.data = trouble_with(training.dataset)
+            raise
 
 
 class _Training:
@@ -51,9 +59,10 @@ class _Training:
 
     def run(self) -> Result:
         self.attempt.require_data_folder()
-        secret = bytes.fromhex(self.work.sealing_secret)
+        dataset = self._training_data()
+        secret = self._sealing_secret()
         form = CheckpointFormat(self.assignment, secret, self.attempt.base, self.learner.layout)
-        loop, restored = self._resume(form)
+        loop, restored = self._resume(form, dataset)
         resuming.forget_trouble(self.folder.path)
         saver = Saver(self.folder, form, self.send, mount_points(self.work.source.data))
         saver.checks_between_steps = self.work.watch is not None  # It waits for each save.
@@ -61,10 +70,7 @@ class _Training:
             if restored is not None:
                 saver.durable_step = restored.step
             else:
-                self.scores = (
-                    self.attempt.score(self.learner),
-                    self.attempt.check_labels(self.learner, loop.batches.dataset),
-                )
+                self.scores = self._score(loop)
             steps = loop.steps if loop.recipe.epochs else None
             self.send(
                 Started(step=loop.steps_done, steps=steps, restored=restored and restored.path)
@@ -72,13 +78,21 @@ class _Training:
             if restored is None:  # This pins the samples, whatever the plan.
                 saver.save(loop, self.scores, None)
             self._run_steps(loop, saver)
-            update = self._save_update(loop)
+            return self._save_update(loop, self._result_of(loop))
         finally:
             saver.wait()
+
+    def _sealing_secret(self) -> bytes:
+        return bytes.fromhex(self.work.sealing_secret)
+
+    def _score(self, loop: StepLoop) -> Scored:
+        attempt, learner = self.attempt, self.learner
+        return attempt.score(learner), attempt.check_labels(learner, loop.batches.dataset)
+
+    def _result_of(self, loop: StepLoop) -> Result:
         return Result(
-            sha256=update,
             samples=loop.batches.pins.count,
-            steps=steps,
+            steps=loop.steps if loop.recipe.epochs else None,
             skipped_samples=loop.batches.skipped,
             loss=loop.mean_loss,
             evaluation=self.scores[0],
@@ -91,14 +105,18 @@ class _Training:
             ),
         )
 
-    def _save_update(self, loop: StepLoop) -> str:
-        before = self.attempt.state.of_steps()
-        pipeline = UpdatePipeline(self.assignment.recipe, self.learner.layout, loop.base)
-        chunks, after = pipeline.encode(loop.update(), before)
-        sha256 = self.folder.save_update(chunks)
+    def _save_update(self, loop: StepLoop, result: Result) -> Result:
+        layout, state = self.learner.layout, self.attempt.state.of_steps()
+        if self.assignment.terms:
+            result = save_masked(self.attempt, result, Trained(layout, loop.base, loop.update()))
+        else:
+            pipeline = UpdatePipeline(self.assignment.recipe, layout, loop.base)
+            chunks, state = pipeline.encode(loop.update(), state)
+            result = result.model_copy(update={"sha256": self.folder.save_update(chunks)})
+        assert result.sha256
         # Ahead of the result, so that no update can be sent without it.
-        self.attempt.state.stage(sha256, after, self.learner)
-        return sha256
+        self.attempt.state.stage(result.sha256, state, self.learner)
+        return result
 
     def _run_steps(self, loop: StepLoop, saver: Saver) -> None:
         first = last_saved = loop.steps_done
@@ -127,9 +145,10 @@ class _Training:
             if reporter:
                 reporter.observe(samples)
 
-    def _resume(self, form: CheckpointFormat) -> tuple[StepLoop, SpooledCheckpoint | None]:
+    def _resume(
+        self, form: CheckpointFormat, dataset: Dataset
+    ) -> tuple[StepLoop, SpooledCheckpoint | None]:
         """Only a checkpoint that is damaged, or whose samples have been replaced, is deleted."""
-        dataset = self._training_data()
         outdated = []
         for spooled in self.folder.checkpoints():
             if (checkpoint := self._read(form, spooled)) is None:
@@ -210,6 +229,42 @@ class _Training:
         if not len(dataset):
             raise NoSamplesError(f"there are no samples in {self.work.source.data}")
         return dataset
+
+
+class _PrivateTraining(_Training):
+    """Checkpoints are sealed, so only the update is charged for."""
+
+    def _sealing_secret(self) -> bytes:
+        """It follows from the noise, so that new noise cannot go on from steps under the old."""
+        begun = bool(self.folder.checkpoints())
+        self._spending = Spending.on_training(self.work, len(self.dataset), resuming=begun)
+        return self._spending.key
+
+    def _score(self, loop: StepLoop) -> Scored:
+        return None, None
+
+    def _new_loop(self, dataset: Dataset, pins: Pins | None) -> StepLoop:
+        return PrivateLoop(
+            self.learner,
+            self.assignment.recipe,
+            self.work.device,
+            self.assignment.round,
+            self.attempt.whole_model,
+            dataset,
+            pins,
+            secret=self._spending.key,
+            charge=self._spending.draw.charge,
+            min_samples=self.work.min_samples,
+        )
+
+    def _save_update(self, loop: StepLoop, result: Result) -> Result:
+        changed = weights.read_weights(self.learner.model, checkpointed(self.learner.layout))
+        spent = self._spending.release(array.tobytes() for array in changed.values())
+        if trouble := result.concerns.data:  # It is not noised, so only the owner is told.
+            log.warning("%s: %s", self.assignment.recipe.task, trouble.sentence())
+        concerns = result.concerns.model_copy(update={"data": None})
+        changes = {"skipped_samples": 0, "concerns": concerns, "spent": spent}
+        return super()._save_update(loop, result.model_copy(update=changes))
 
 
 def _pass_over(checkpoint: SpooledCheckpoint, error: Exception) -> None:
