@@ -9,8 +9,11 @@ from pathlib import Path
 import onnx
 import torch
 
-from emberfl_agent.trainer.loading import load_task
-from emberfl_shared.settings_file import read_toml
+from emberfl_agent.task import Context
+from emberfl_agent.trainer.loading import load_task, make_task
+from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.settings_file import read_settings
+from emberfl_shared.statistics import model_notes
 
 
 def export_graph(model, shape, path):
@@ -37,7 +40,12 @@ if __name__ == "__main__":
     parser.add_argument("graph")
     parser.add_argument("shape", type=int, nargs="+")
     parser.add_argument("--task", metavar="FILE.py:Class", help="for a task of your own")
+    parser.add_argument("--model", type=argparse.FileType("rb"), help="one with the statistics")
     given = parser.parse_args()
-    job = read_toml(given.job)
-    task = load_task(given.task or job["task"])(job.get("params", {}))
+    job = read_settings(JobSpec, given.job)
+    notes = given.model and model_notes.read(given.model)
+    if job.statistics and not notes:
+        parser.error("the job has statistics; give --model a file from `emberfl job export`")
+    context = Context(statistics=notes.statistics) if notes else Context()
+    task = make_task(load_task(given.task or job.task), job.recipe(), context=context)
     export_graph(task.model(), given.shape, given.graph)

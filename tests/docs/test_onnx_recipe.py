@@ -41,7 +41,7 @@ def in_torch(model, weights, inputs):
 
 @pytest.mark.slow
 def test_a_graph_exported_before_training_runs_each_promotion(fleet, tmp_path, monkeypatch):
-    (tmp_path / "job.toml").write_text('task = "tiny"')
+    (tmp_path / "job.toml").write_text('name = "job"\ntask = "tiny"')
     application = tmp_path / "application"
     application.mkdir()
     export(monkeypatch, tmp_path / "job.toml", application / "graph.onnx", 16, "--task", SOURCE)
@@ -69,7 +69,7 @@ def test_a_graph_exported_before_training_runs_each_promotion(fleet, tmp_path, m
 @pytest.mark.long
 def test_the_built_in_resnet(tmp_path, monkeypatch):
     job = tmp_path / "job.toml"
-    job.write_text('task = "images"\nparams = {classes = ["a", "b"], model = "resnet18"}')
+    job.write_text('name="a"\ntask="images"\nparams={classes=["a", "b"], model="resnet18"}')
     export(monkeypatch, job, tmp_path / "graph.onnx", 3, 64, 64)
     assert (tmp_path / "graph.onnx").stat().st_size < 1e6
     model = load_task("images")({"classes": ["a", "b"], "model": "resnet18"}).model()

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from emberfl_shared.errors import EmberError
+from emberfl_shared.statistics import model_notes
 from emberfl_shared.tensors import to_safetensors
 from emberfl_simulator.run import with_training
 from emberfl_simulator.sizes import WHOLE_MODEL_RATIO
@@ -102,3 +104,13 @@ def test_every_test_sample_goes_to_one_device_that_trains_on_its_class(seed):
     assert sorted(np.concatenate(dealt)) == list(range(90))
     for share, own in zip(shares, dealt, strict=True):
         assert set(test_labels[own]) <= {*labels[share], 5}
+
+
+def test_statistics_are_pooled_first_or_carried_by_initial_weights(train, tmp_path):
+    assert train("Normalised", "shards", steps=2, statistics=True).rounds[-1].loss < 10
+    with pytest.raises(EmberError, match="statistics = true"):
+        train("Normalised", steps=2)
+    tiny_spread = {"x": {"count": 1, "mean": [0] * 16, "std": [1e-3] * 16}}
+    weights, notes = tmp_path / "earlier.safetensors", model_notes.metadata("tiny", {}, tiny_spread)
+    save_file({"2.bias": np.zeros(4, np.float32)}, weights, notes)
+    assert train("Normalised", steps=1, rounds=1, initial_weights=str(weights)).rounds[0].loss > 10

@@ -52,7 +52,9 @@ class _Log(Message):
 
 class Federation:
     def __init__(self, scenario: Scenario, training: Training, pool: Executor, saved: Path) -> None:
-        self._setup = Setup(job=scenario.job, training=training, fleet_size=scenario.fleet_size)
+        setup = Setup(job=scenario.job, training=training, fleet_size=scenario.fleet_size)
+        pooled = pool.submit(call, "statistics", setup).result()
+        self._setup = setup.model_copy(update={"statistics": pooled})
         self._pool, self._saved = pool, saved
         names = device_names(scenario)
         self._indexes = {name: index for index, name in enumerate(names)}

@@ -8,25 +8,54 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
+from emberfl_agent.storage.home import MIN_SAMPLES
 from emberfl_agent.task import Dataset
-from emberfl_agent.trainer import weights
+from emberfl_agent.trainer import describing, weights
 from emberfl_agent.trainer.failures import WorkError
+from emberfl_agent.trainer.loading import load_task, make_task
 from emberfl_agent.trainer.loop import Learner, StepLoop
 from emberfl_agent.trainer.scoring.evaluation import check_labels, evaluate
-from emberfl_agent.trainer.seeding import seed_for_data
+from emberfl_agent.trainer.seeding import seed_everything, seed_for_data
 from emberfl_aggregator.decisions import first_model, labels
+from emberfl_aggregator.decisions.kinds import describe
 from emberfl_aggregator.decisions.merging import screening
 from emberfl_aggregator.decisions.merging.summary import Summariser
+from emberfl_shared import class_rows
+from emberfl_shared.errors import EmberError
+from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.statistics import model_notes, pooling
 from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.layout import Layout, averaged, distinct, kept, local
 from emberfl_shared.wire.protocol import Evaluation
+from emberfl_shared.wire.statistics import Statistics
 from emberfl_simulator.training import device_data
 from emberfl_simulator.training.calls import First, Setup, Trained, Work
 from emberfl_simulator.training.device_data import new_learner
 
 torch.set_num_threads(1)  # The pool spreads the work, and results must not depend on its size.
+
+
+def statistics(setup: Setup) -> Statistics:
+    """Those that the initial weights bring, or else those of the job's first round."""
+    job, notes = setup.job, _notes(setup.job)
+    if notes and notes.statistics and job.statistics != "afresh":
+        return notes.statistics
+    if not job.statistics:
+        return {}
+    if job.privacy.epsilon:
+        raise EmberError("under epsilon no statistics can be gathered, as they are not noised")
+    reports = {}
+    for folder in device_data.folders(setup.training):
+        seed_everything(job.seed, "task")
+        context = device_data.context_of(setup, folder.name, 1)
+        task = make_task(load_task(setup.source), job.recipe(), context=context)
+        seed_for_data(job.seed, folder.name)
+        reports[folder.name] = describing.report_of(task, folder, MIN_SAMPLES)
+    stored = describe.outcome(job, pooling.add(reports.values()), reports).job_fields["statistics"]
+    return TypeAdapter(Statistics).validate_python(stored)
 
 
 def first(setup: Setup) -> First:
@@ -95,8 +124,20 @@ def _first(setup: Setup) -> tuple[Layout, Tensors, bool]:
     )
     initial = first_model.without(initial, job.reinitialize)
     seeded = weights.read_weights(learner.model, distinct(layout))
-    whole = first_model.combine(layout, seeded, initial)
+    notes = _notes(job)
+    before = notes and class_rows.names_in(
+        notes.task, notes.params, notes.model_dump()["statistics"]
+    )
+    after = class_rows.names_in(job.task, job.params, setup.model_dump()["statistics"])
+    whole = first_model.combine(layout, seeded, initial, before, after)
     return layout, whole, all(np.array_equal(seeded[name], whole[name]) for name in kept(layout))
+
+
+def _notes(job: JobSpec) -> model_notes.ModelNotes | None:
+    if not job.initial_weights:
+        return None
+    with Path(job.initial_weights).open("rb") as file:
+        return model_notes.read(file)
 
 
 def _check(setup: Setup, learner: Learner, work: Work, dataset: Dataset) -> labels.Check | None:
