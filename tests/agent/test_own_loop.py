@@ -151,13 +151,18 @@ def test_a_task_needs_of_an_agent_only_the_hooks_that_it_uses(tmp_path):
         "storage.lasting",
         *(f"task.{hook}" for hook in ("context", "local_tensors", "sample_weights", "train_step")),
     ]
-    assert needs_of("table") == hooks.needs(Line, [b"self.context = 8; print(self.context)"]) == []
+    assert needs_of("table") == hooks.needs(Line, [b"self.context = 8; width = self.context"]) == []
 
 
 def test_older_tasks_keep_their_own_uses_of_the_new_names():
     older = having(context=64, sample_weights=None, train_step=lambda self, batch: 1 / 0)
     assert make_task(older, recipe(), context=Context(3, 5)).context == 64
     assert (trained(older, steps=3)[0] == trained(Line, steps=3)[0]).all()
+
+
+def test_a_task_may_still_give_all_its_attributes_as_its_state():
+    _, loop = trained(having(state_dict=lambda self: vars(self)), steps=1)
+    assert "learning_rate" in str(loop.snapshot().tree)
 
 
 class Stream(data.IterableDataset):

@@ -33,7 +33,7 @@ def test_each_device_is_planned_and_shown_by_its_own_steps(server):
     for device, steps in ((small, 30), (large, 4000)):
         progress = {"assignment": device.assignment().id, "start": "s", "step_seconds": 0.1}
         told = {"progress": progress | {"step": 20, "steps": steps}, "telemetry": {}}
-        plan = ok(device.call("POST", f"/assignments/{progress['assignment']}/plan", json=told))
+        plan = ok(device.call("PUT", f"/assignments/{progress['assignment']}/progress", json=told))
         assert max(plan.json()["saves"]) <= steps
         assert (max(plan.json()["saves"]) > 50) == (device is large)
     shown = ok(server.call("GET", "/jobs/job/rounds/1")).text

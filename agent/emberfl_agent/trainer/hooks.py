@@ -8,7 +8,7 @@ from emberfl_agent.task import Task
 from emberfl_shared.wire.capabilities import LASTING_STORAGE
 
 METHODS = ("describe_data", "sample_weights", "train_step")
-_READS_CONTEXT = re.compile(rb"self\.context\b")
+_READS_CONTEXT = re.compile(rb"(?m)self\.context(\.(rounds?|device|statistics)\b|\s*$)")
 _SETS_CONTEXT = re.compile(rb"self\.context\s*(:[^=\n]+)?=(?!=)")
 
 
@@ -27,6 +27,8 @@ def takes(function: object, arguments: int) -> bool:
         inspect.signature(function).bind(*[None] * arguments)  # type: ignore[arg-type]
     except TypeError:
         return False
+    except ValueError:  # Compiled code may not say.
+        pass
     return True
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from emberfl_agent.task import Context
 from emberfl_agent.trainer.placement import CPU
 from emberfl_agent.trainer.weights import to_array, to_tensor
 from emberfl_shared.errors import EmberError
@@ -53,7 +54,9 @@ def _flatten(value: object, keep: Callable[[Array], str]) -> Any:
             return [tag, *(_flatten(item, keep) for item in value)]
     if isinstance(value, Mapping):
         tag = type(value).__name__ if type(value) in _MAPPINGS.values() else "dict"
-        return [tag, *(_flatten(pair, keep) for pair in value.items())]
+        # A task may return `vars(self)`, and its context is set anew at each start.
+        pairs = (pair for pair in value.items() if not isinstance(pair[1], Context))
+        return [tag, *(_flatten(pair, keep) for pair in pairs)]
     raise EmberError(
         f"a checkpoint cannot hold a {type(value).__name__}: a state_dict may contain only "
         "tensors, arrays, numbers, strings, None, and lists, tuples, sets and dicts of those. "
