@@ -58,9 +58,11 @@ class Speech(FolderClassifier):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         clips, labels = batch
-        shifts = torch.randint(-MAX_SHIFT, MAX_SHIFT + 1, [len(clips)]).tolist()
-        shifted = [clip.roll(shift, dims=-1) for clip, shift in zip(clips, shifts, strict=True)]
-        return super().loss(model, (torch.stack(shifted), labels))
+        shifts = torch.randint(-MAX_SHIFT, MAX_SHIFT + 1, [len(clips)]).to(clips.device)
+        length = clips.shape[-1]
+        frames = (torch.arange(length, device=clips.device) - shifts[:, None]) % length
+        shifted = clips.gather(-1, frames[:, None, None].expand(clips.shape))
+        return super().loss(model, (shifted, labels))
 
 
 @functools.lru_cache(maxsize=1 << 17)

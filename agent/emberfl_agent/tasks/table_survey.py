@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +102,11 @@ def _blocks(
 
 def _required(path: Path, label: list[str]) -> list[str]:
     """The names by which the header is found, here and wherever a logger writes it again."""
-    if label:
-        with suppress(MissingColumnsError):
-            headings = headings_of(path)
-            if column_key(label[0]) in map(column_key, headings):
-                return list(dict.fromkeys([*label, *headings]))
-        return label
-    return headings_of(path)
+    headings = headings_of(path)
+    # Searching for the label instead would send any row that holds it as the columns' names.
+    if label and column_key(label[0]) not in map(column_key, headings):
+        raise MissingColumnsError(f"has no column {label[0]}, only {', '.join(headings)}")
+    return headings
 
 
 def _samples_among(rows: Rows, names: list[str], values: Floats) -> Any:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 from emberfl_shared.errors import EmberError
 from emberfl_shared.tables.cells import SEPARATORS, Cells, by_width, matching
@@ -104,25 +105,31 @@ def likely_headings(lines: list[str]) -> list[str]:
         width, rows = usual_width(separator)[1], lines.copy()
         close_quotes(rows, separator, more=False)
         rows = [row for row in rows if separator in row]
+        found = []
         for at, row in enumerate(rows[:HEADER_WITHIN]):
             headings = _header(row, separator).headings
             named = [heading for heading in headings if column_key(heading)]
             if len(headings) >= width - 1 and len(named) > max(width // 2, 1):
                 if _are_names(headings, tuple(rows[at + 1 :]), separator):
-                    return named
-                if any(map(_is_number, headings)) and len(headings) >= width:
-                    break
-    raise MissingColumnsError("has no row that is clearly a header; name the label's column")
+                    found.append((len(_cells(row, separator)) != width, at, named))
+                elif len(_cells(row, separator)) == width:
+                    break  # The samples have begun.
+        if found:
+            return min(found)[2]
+    raise MissingColumnsError("has no row that is clearly a header")
 
 
 def _are_names(headings: Sequence[str], below: tuple[str, ...], separator: str) -> bool:
-    if any(map(_is_number, headings)) or not below:
-        return False
     numeric, values = _contents(below, separator)
+    is_new = not values & _keys(list(filter(_is_wordy, headings)))
+    if numbers := [number(heading, ".") for heading in headings if _is_number(heading)]:
+        # Columns may be numbered, or named by wavelengths, in even steps.
+        steps = {round(after - before, 6) for before, after in pairwise(numbers)}
+        return len(numbers) > 3 and len(steps) == 1 and steps.pop() > 0 and is_new
     if numeric:
         above = [headings[at] for at in numeric if at < len(headings)]
         return sum(_is_wordy(name) and not is_missing(name) for name in above) >= len(numeric) / 2
-    return not values & (_keys(list(headings)) - {""})
+    return bool(below) and is_new
 
 
 def naming_lines(lines: Cells, header: Header, required: Sequence[str]) -> list[int]:

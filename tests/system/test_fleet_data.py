@@ -1,0 +1,88 @@
+"""From three sites' logs to a promoted model, with no command that reads two sites' files."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import tomli
+from click.testing import CliRunner
+
+from emberfl_cli.main import main
+from emberfl_shared.statistics import model_notes
+from tests.support.fleet import wait_for
+from tests.support.warm import WarmAgent
+
+SITES = {"north": (900, 0), "south": (500, 0), "west": (250, 8)}  # rows, and how much warmer
+
+
+def write_log(path, rows, warmer, seed):
+    """The fault shows in the last digits of a frequency near a billion."""
+    rng = np.random.default_rng(seed)
+    hertz, celsius = rng.normal(1e9, 1, rows), rng.normal(20 + warmer, 3, rows)
+    faults = np.where(hertz > 1e9 + 0.5, "drift", "none").astype(object)
+    faults[seed] = "Jane dropped it"
+    path.parent.mkdir(parents=True)
+    with path.open("w", newline="") as file:
+        times = (f"2026-01-01 {n // 60:02}:{n % 60:02}" for n in range(rows))
+        columns = zip(times, hertz.tolist(), celsius.tolist(), faults, strict=True)
+        csv.writer(file).writerows([("Time", "Clock (Hz)", "Temp", "Fault"), *columns])
+    return np.c_[hertz, celsius]
+
+
+@pytest.mark.slow
+def test_three_sites_logs_become_a_scored_and_promoted_model(fleet):
+    def emberfl(*arguments):
+        environment = {"EMBERFL_PROFILE": str(fleet.folder / "aggregator" / "operator.json")}
+        result = CliRunner(env=environment, catch_exceptions=False).invoke(
+            main, list(map(str, arguments))
+        )
+        print(result.output)
+        assert result.exit_code == 0
+        assert "Jane" not in result.output
+        return json.loads(result.stdout) if "--json" in arguments else result.output
+
+    logs = []
+    for seed, (name, site) in enumerate(SITES.items()):
+        fleet.agents.append(agent := WarmAgent(fleet.folder / name, name))
+        logs.append(write_log(agent.home / "data" / "log.csv", *site, seed))
+        agent.join(fleet.token(), "table", agent.home / "data")
+        agent.start()
+    union, west = np.concatenate(logs), fleet.agents[-1]
+
+    data = emberfl("data", "table", "--json")
+    for place, name in enumerate(("clock_hz", "temp")):
+        column = data["columns"][name]
+        assert column["mean"] == pytest.approx(union[:, place].mean(), rel=1e-14)
+        assert column["std"] == pytest.approx(union[:, place].std(), rel=1e-9)
+    assert [name for name, own in data["devices"].items() if own["differences"]] == ["west"]
+    assert data["columns"]["fault"]["rare"] == 3
+
+    job, export = fleet.folder / "job.toml", fleet.folder / "model.safetensors"
+    assert "time is left out" in emberfl("job", "init", job, "--task", "table", "--from-fleet")
+    params = tomli.loads(job.read_text())["params"]
+    assert (params["label"], params["classes"]) == ("fault", ["drift", "none"])
+    job.write_text(job.read_text().replace("rounds = 20", "rounds = 2"))
+    trained = emberfl("job", "submit", job, "--wait", "--json")["evaluation"]
+    assert trained["metrics"]["accuracy"] > 0.93
+    assert emberfl("evaluate", "table", "--json")["metrics"] == trained["metrics"]
+    emberfl("job", "promote", "table")
+    wait_for((promoted := west.home / "models" / "table.safetensors").exists)
+    with promoted.open("rb") as file:
+        assert model_notes.read(file).params == params
+
+    # The same job, with no [params] at all, makes the same of its own round of statistics.
+    fleet.submit("own", task="table", statistics=True, steps=100, learning_rate=0.1)
+    own = fleet.finish("own").evaluation
+    assert own.metrics["accuracy"] > 0.9
+    emberfl("job", "export", "own", "-o", export)
+    emberfl("device", "label", "west", "site=west")
+    part = emberfl("evaluate", export, "--target", "site=west", "--json")
+    assert part["devices"] == {"west": own.devices["west"].model_dump()}
+
+    west.cut()
+    scores = emberfl("evaluate", "table", "--round", 1, "--wait", "2s")
+    assert "round 1 of table" in scores
+    assert "west" in scores.partition("MISSING")[2]
+    assert [view.name for view in fleet.client.jobs()] == ["own", "table"]
+    assert not [f for f in (fleet.folder / "aggregator").glob("*.*") if b"Jane" in f.read_bytes()]
