@@ -7,6 +7,7 @@ from typing import Any
 
 import tomli_w
 
+from emberfl_cli.render.console import one_line
 from emberfl_shared.job_spec import JobSpec
 
 SET = {
@@ -54,7 +55,7 @@ def job_toml(spec: JobSpec, remarks: Sequence[str] = ()) -> str:
         f"{'# epochs = 1':<{COMMENT_COLUMN}} # in place of steps",
         "",
         *(toml_lines(changed["privacy"], "privacy") if "privacy" in changed else ()),
-        *(f"# {remark}" for remark in remarks),
+        *(f"# {one_line(remark)}" for remark in remarks),
         "# What stands below this heading goes to the task.",
         *toml_lines(spec.params, "params"),
     ]

@@ -91,7 +91,9 @@ def test_rare_names_and_thin_columns_stay_on_the_device():
         "x: the values of 1 device with too few of them",
         "x: the names of rare values, which 13 samples had",
     ]
-    assert report(labels=["ok"] * 90 + ["leak"] * 24, min_samples=50).columns[0].labels == {"ok": 90}
+    assert report(labels=["ok"] * 90 + ["leak"] * 24, min_samples=50).columns[0].labels == {
+        "ok": 90
+    }
 
 
 def test_a_sensors_error_code_does_not_set_the_scale():
@@ -119,7 +121,7 @@ def test_params_are_completed_and_never_overruled():
     given = {"label": "Mode", "classes": ["night", "day"], "numbers": ["Temp (C)"]}
     filled = fleet_params.completed("table", given, statistics)
     assert filled == given | {"numbers": {"Temp (C)": [20, 2]}}
-    with pytest.raises(EmberError, match="no column 'falt'.*fault"):
+    with pytest.raises(EmberError, match=r"no column 'falt'.*fault"):
         fleet_params.completed("table", {"label": "falt"}, statistics)
     with pytest.raises(EmberError, match="one of a, b"):
         fleet_params.completed("table", {}, dict.fromkeys("ab", statistics["mode"]))

@@ -1,5 +1,6 @@
 """Counts one device's values, and leaves out whatever would give a sample away."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -19,6 +20,8 @@ from emberfl_shared.wire.statistics import (
 _MOST_BINS = 4096  # in one report
 MOST_WHOLE = 100  # distinct whole numbers that may as well be labels
 _MOST_HELD = 5 * MAX_LABELS  # distinct labels of one column; any later ones count as rare
+# Control characters, halves of characters, and what stands where a power cut tore one.
+_UNFIT = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffd]")
 
 
 class ColumnCounter:
@@ -82,9 +85,7 @@ def rare_below(min_samples: int) -> int:
 
 
 def is_fit_to_name(text: str) -> bool:
-    """U+FFFD stands where a power cut tore a character."""
-    is_text = text.replace("\xa0", " ").isprintable() and "\ufffd" not in text
-    return is_text and 0 < len(text.encode()) <= MAX_NAME_BYTES
+    return not _UNFIT.search(text) and 0 < len(text.encode()) <= MAX_NAME_BYTES
 
 
 def under_usual_spellings(counts: Counter[str]) -> Counter[str]:

@@ -10,10 +10,11 @@ from emberfl_aggregator.decisions.kinds.base import Delivery, FleetFacts, Inputs
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import MAX_PARAMS_BYTES, JobSpec
+from emberfl_shared.privacy.masked_sum import Totals
 from emberfl_shared.statistics import fleet_params, pooling
 from emberfl_shared.views.findings import DataSummary, DeviceData
 from emberfl_shared.views.scores import MAX_DEVICES
-from emberfl_shared.wire.statistics import ColumnSums, DataReport, Statistics
+from emberfl_shared.wire.statistics import MAX_COLUMNS, ColumnSums, DataReport, Statistics
 
 _NAMED_DEVICES = 3
 _LIGHT_BYTES = 32 << 10  # Each of a job's assignments carries its statistics.
@@ -27,23 +28,28 @@ class Describe(Kind):
     def rules(self, spec: JobSpec, fleet: FleetFacts) -> Rules:
         deadline, everyone = spec.deadline_seconds, max(min(fleet.size, MAX_DEVICES), 1)
         if spec.only:
-            return Rules(everyone, 0, deadline)
+            return Rules(everyone, int(spec.masked), deadline)
         if spec.reproducible:
             return Rules(everyone, everyone, deadline)
         # Half, so that the first device awake does not set the scales and classes for all.
         return Rules(everyone, min(spec.quorum or (everyone + 1) // 2, everyone), deadline)
 
     def least_results(self, spec: JobSpec) -> int:
-        return 0 if spec.only else 1
+        return spec.least_updates if spec.masked else int(not spec.only)
 
     def close(self, inputs: Inputs, deliveries: Sequence[Delivery]) -> Outcome:
         reports = {d.device: d.result.report for d in deliveries if d.result.report}
         if not reports and inputs.spec.only:
             return Outcome()
-        return outcome(inputs.spec, pooling.add(reports.values()), reports)
+        return _outcome(inputs.spec, pooling.add(reports.values()), reports)
+
+    def close_sum(self, inputs: Inputs, totals: Totals) -> Outcome:
+        if totals.report is None:
+            raise EmberError(f"the devices' reports have over {MAX_COLUMNS:,} columns between them")
+        return _outcome(inputs.spec, totals.report, {})
 
 
-def outcome(spec: JobSpec, total: DataReport, reports: Mapping[str, DataReport]) -> Outcome:
+def _outcome(spec: JobSpec, total: DataReport, reports: Mapping[str, DataReport]) -> Outcome:
     """`reports` is empty if only their sum is known. Raises EmberError if they do not fit."""
     if not total.surveys:
         _require_one_shape(total, reports)

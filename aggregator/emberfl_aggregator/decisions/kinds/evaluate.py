@@ -17,7 +17,7 @@ class Evaluate(Kind):
     def rules(self, spec: JobSpec, fleet: FleetFacts) -> Rules:
         deadline = schedule.deadline_for(spec, fleet.typical_work)
         if spec.only:
-            return Rules(max(min(fleet.size, MAX_DEVICES), 1), 0, deadline)
+            return Rules(max(min(fleet.size, MAX_DEVICES), 1), int(spec.masked), deadline)
         if spec.reproducible:
             return schedule.reproducible_rules(spec, fleet.size, deadline)
         cohort = count_of(spec.devices_per_round, fleet.size)

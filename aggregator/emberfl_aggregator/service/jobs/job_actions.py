@@ -13,6 +13,7 @@ from emberfl_aggregator.service.jobs import initial_weights, model_files
 from emberfl_aggregator.service.refusals import ConflictError, UnchangedError
 from emberfl_aggregator.service.rounds import (
     assignments,
+    masked_rounds,
     round_clock,
     round_driver,
     task_versions,
@@ -245,4 +246,5 @@ def _roster(session: Session, spec: JobSpec) -> list[str] | None:
     devices = unable.leave_out(session, spec, devices)
     devices = task_versions.with_named_version(session, spec, devices)
     schedule.check(spec, len(devices))
+    masked_rounds.require_key_holder(session, spec)
     return devices if spec.reproducible else None
