@@ -22,8 +22,10 @@ class Notes(Task):
     def model(self):
         # These take seconds to import, which an agent that only lists its tasks is spared.
         from peft import LoraConfig, get_peft_model
-        from transformers import AutoModelForSequenceClassification
+        from transformers import AutoModelForSequenceClassification, logging
 
+        logging.set_verbosity_error()  # Each assignment builds a model, and would report on it.
+        logging.disable_progress_bar()
         base = AutoModelForSequenceClassification.from_pretrained(
             BASE, num_labels=len(self.params["classes"]), use_safetensors=True
         )

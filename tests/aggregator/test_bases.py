@@ -106,6 +106,9 @@ def test_a_wrong_or_damaged_base_is_asked_for_again(server):
     assert a.begin_upload(Holder.under(request), request.sha256, len(BASE)).status_code == 410
     server.aggregator.blobs.put(stored_bases(server)[0], BASE[:-1] + b"?")
     assert "damaged" in export(server).text
+    server.aggregator.blobs.put(stored_bases(server)[0], BASE)
+    ok(export(server))  # The store has come right by itself.
+    server.aggregator.blobs.delete(stored_bases(server)[0])
     server.settle()
     ok(a.send_base())
     assert export(server).content == to_safetensors(HEAD | BODY)

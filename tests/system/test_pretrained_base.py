@@ -20,6 +20,7 @@ from tests.support.warm import WarmAgent
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "lora"
 DISTILBERT = "distilbert/distilbert-base-uncased"
+write_notes = runpy.run_path(str(EXAMPLE / "make_notes.py"))["write_notes"]
 
 
 def join(fleet, name, task):
@@ -39,28 +40,31 @@ def large_blobs(fleet, size):
 def test_only_a_device_that_cannot_build_the_base_fetches_it_and_just_once(fleet, tmp_path):
     def run(name, **settings):
         fleet.submit(name, task="frozen-backbone", steps=3, checkpoint="never", **settings)
-        return fleet.finish(name).spent
+        view = fleet.finish(name)
+        assert len(view.rounds[0].delivered) == len(fleet.agents)
+        return view.spent
 
-    builder = fleet.add("a", "FrozenBackbone")
+    def add(name):
+        write_samples(tmp_path / name / "data", 60, seed=name)
+        return join(fleet, name, f"{TASKS.with_name('uneven_base.py')}:UnevenBackbone")
+
+    builder = add("a")
     first = run("first")
     fleet.client.export("first", tmp_path / "model")
     size = (tmp_path / "model").stat().st_size
     assert first.bytes_down < size / 10
     tasks.FrozenBackbone().model().load_state_dict(safetensors.torch.load_file(tmp_path / "model"))
 
-    write_samples(tmp_path / "b" / "data", 60, seed="b")
-    other = join(fleet, "b", f"{TASKS.with_name('other_base.py')}:OtherBackbone")
-    other.cut()
+    odd = add("odd")
     shutil.rmtree(builder.home / "spool" / "models")
-    fleet.submit("second", task="frozen-backbone", steps=3, initial_weights="job:first")
-    other.start()
-    second = fleet.finish("second").spent
+    second = run("second", initial_weights="job:first")
     assert size / 2 < second.bytes_down < 1.2 * size and second.bytes_up < size / 4
-    assert events(builder, "base_built") and events(other, "base_differs")
+    assert events(builder, "base_built") and events(odd, "base_differs")
 
-    other.cut()
-    other.start()
-    run("another-base", seed=1, initial_weights="job:first", reinitialize=["backbone.3.bias"])
+    odd.cut()
+    odd.start()
+    other = run("other", seed=1, initial_weights="job:first", reinitialize=["backbone.3.bias"])
+    assert other.bytes_down > size
     assert run("third", initial_weights="job:second").bytes_down < size / 4
 
 
@@ -68,7 +72,7 @@ def tiny_distilbert(folder):
     """Random weights, and the words of the example's notes."""
     from transformers import DistilBertConfig, DistilBertModel, DistilBertTokenizer
 
-    runpy.run_path(EXAMPLE / "make_notes.py")["write_notes"](folder)
+    write_notes(folder)
     with (folder / "notes.csv").open() as file:
         words = {word for text, _ in csv.reader(file) for word in text[:-1].lower().split()}
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(words)]
@@ -94,7 +98,7 @@ def test_the_lora_example(fleet, tmp_path, monkeypatch, base, steps, jobs):
     task = example / "notes_task.py"
     task.write_text(task.read_text().replace(DISTILBERT, base))
     for name in ("north", "south"):
-        runpy.run_path(example / "make_notes.py")["write_notes"](tmp_path / name / "data")
+        write_notes(tmp_path / name / "data")
         agent = join(fleet, name, f"{task}:Notes")
     written = read_settings(JobSpec, example / "job.toml").model_dump(exclude_unset=True)
 
@@ -146,7 +150,7 @@ def test_the_lora_example(fleet, tmp_path, monkeypatch, base, steps, jobs):
 
     monkeypatch.syspath_prepend(example)
     monkeypatch.delitem(sys.modules, "notes_task", raising=False)
-    runpy.run_path(example / "to_peft.py")["write_adapter"](trainable, tmp_path / "adapter")
+    runpy.run_path(str(example / "to_peft.py"))["write_adapter"](trainable, tmp_path / "adapter")
     notes = sys.modules["notes_task"].Notes(written["params"])
     tokens, trained = notes.encode(["The hose leaks.", "A fuse trips again."]), notes.model()
     untrained = trained.eval()(**tokens).logits

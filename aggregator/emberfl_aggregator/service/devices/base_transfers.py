@@ -20,7 +20,7 @@ def accept(aggregator: Aggregator, device: str, assignment_id: str) -> None:
     with aggregator.database.read() as session:
         assignment = queries.own_assignment(session, device, assignment_id)
         job = session.get_one(JobRow, assignment.job)
-        if bases.is_stored(session, job):
+        if job.base_state == "stored":
             return
         if job.base_sender != assignment_id or job.frozen is None:
             raise OverError("this device is not asked for the frozen tensors")
@@ -36,7 +36,7 @@ def accept(aggregator: Aggregator, device: str, assignment_id: str) -> None:
         update = (assignment.result or {}).get("sha256")
         spent = uploads.forget_all_but(tx, assignment_id, update)
         if is_intact:
-            bases.set_state(tx, job.frozen, stored=True)
+            bases.mark_stored(tx, job.frozen)
     uploads.delete_blobs(aggregator, spent)
     if not is_intact:
         raise ConflictError("the upload does not match its SHA-256; send it again")

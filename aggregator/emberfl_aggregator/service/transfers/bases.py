@@ -18,7 +18,7 @@ from emberfl_shared.errors import BadBlobError
 SENDS_BASES = "base.send"  # what an agent says that it can do
 ASK_AGAIN_SECONDS = 900.0  # after a device has said that it cannot send a base
 NOT_YET = "the job's frozen tensors have yet to come from a device that holds them"
-_IS_AWAITED = col(JobRow.base_state) == "awaited"
+_IS_WANTED = col(JobRow.base_state).in_(("awaited", "lost"))
 
 
 class NoSenderError(ConflictError):
@@ -52,28 +52,31 @@ def require_stored(session: Session, job: JobRow, now: float) -> None:
 
 @contextmanager
 def reading(aggregator: Aggregator, job: JobRow) -> Iterator[None]:
-    """If the store turns out to have lost or damaged the base, a device is asked for it again."""
+    """If the store turns out to have lost or damaged the base, a device is asked for it again.
+
+    Readers go on trying meanwhile, as the store may come right by itself.
+    """
     try:
         yield
     except (BadBlobError, FileNotFoundError):
+        stored = (col(JobRow.frozen) == job.frozen, col(JobRow.base_state) == "stored")
         if job.base_state:
             with aggregator.transaction() as tx:
-                set_state(tx, job.frozen, stored=False)
+                tx.session.exec(update(JobRow).where(*stored).values(base_state="lost"))
         raise
 
 
-def set_state(tx: Transaction, sha256: str | None, *, stored: bool) -> None:
+def mark_stored(tx: Transaction, sha256: str | None) -> None:
     """For every job that shares it."""
-    sharing = select(JobRow).where(JobRow.frozen == sha256, col(JobRow.base_state).is_not(None))
-    for job in tx.session.exec(sharing).all():
-        job.base_state = "stored" if stored else "awaited"
+    for job in tx.session.exec(select(JobRow).where(JobRow.frozen == sha256, _IS_WANTED)).all():
+        job.base_state = "stored"
         _ask(tx, job, None)
     tx.chores = True
 
 
 def awaited_uploads(session: Session) -> set[str]:
     """The assignments under which a part of a base has come."""
-    awaited = select(JobRow.frozen).where(_IS_AWAITED)
+    awaited = select(JobRow.frozen).where(_IS_WANTED)
     return set(session.exec(select(UploadRow.assignment).where(col(UploadRow.sha256).in_(awaited))))
 
 
@@ -92,12 +95,12 @@ def needed(session: Session) -> tuple[set[str], set[str]]:
 def ask_senders(aggregator: Aggregator) -> None:
     """Sees to it that one device, if any can, is uploading each base that is awaited."""
     with aggregator.database.read() as session:
-        awaited = set(session.exec(select(JobRow.frozen).where(_IS_AWAITED)))
+        awaited = set(session.exec(select(JobRow.frozen).where(_IS_WANTED)))
         due = [sha256 for sha256 in awaited if _is_due(session, sha256, aggregator.clock())]
     for sha256 in due:
         with aggregator.transaction() as tx:
             if _has_arrived(tx.session, sha256):
-                set_state(tx, sha256, stored=True)
+                mark_stored(tx, sha256)
                 continue
             sender = _sender(tx.session, sha256, tx.now)
             for job in tx.session.exec(select(JobRow).where(JobRow.frozen == sha256)).all():
@@ -146,7 +149,7 @@ def _sender(session: Session, sha256: str | None, now: float) -> AssignmentRow |
         select(AssignmentRow)
         .join(DeviceRow)
         .join(JobRow, col(JobRow.name) == AssignmentRow.job)
-        .where(JobRow.frozen == sha256, _IS_AWAITED, AssignmentRow.state == "delivered")
+        .where(JobRow.frozen == sha256, _IS_WANTED, AssignmentRow.state == "delivered")
         .where(~col(AssignmentRow.of_namesake), AssignmentRow.round >= 0)
         .where(~col(AssignmentRow.lacks_base) | (AssignmentRow.moved_at < now - ASK_AGAIN_SECONDS))
         .where(~col(DeviceRow.revoked), col(DeviceRow.pause).is_(None))

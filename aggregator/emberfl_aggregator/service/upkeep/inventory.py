@@ -138,7 +138,8 @@ def items(session: Session) -> list[Item]:
         if layout := job.layout_sha256:
             title = f"the layout of job {job.name}"
             found.append(Item(title, _whole(layout_key(job.name, layout)), layout, is_layout=True))
-    stored = select(JobRow.frozen, func.min(JobRow.name)).where(JobRow.base_state == "stored")
+    has_come = col(JobRow.base_state).in_(("stored", "lost"))
+    stored = select(JobRow.frozen, func.min(JobRow.name)).where(has_come)
     for base, name in session.exec(stored.group_by(col(JobRow.frozen))):
         if base:
             title = f"the base {base[:12]} of job {name}"
