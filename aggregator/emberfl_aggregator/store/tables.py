@@ -157,7 +157,7 @@ class JobRow(SQLModel, table=True):
     local_start: str | None = None  # a model blob: the local tensors as every device begins them
     carried_from: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its job and round
     # None if nothing is frozen, or if the job has a copy of its own, as those of 0.2.0 do.
-    base_state: Literal["awaited", "stored"] | None = Field(default=None, sa_type=String)
+    base_state: Literal["awaited", "stored", "lost"] | None = Field(default=None, sa_type=String)
     base_sender: str | None = None  # the assignment whose device is asked to upload them
     initial_base: str | None = None  # those of the job that it starts from, until round 0 closes
     statistics: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # that its task reads
