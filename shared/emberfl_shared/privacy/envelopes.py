@@ -16,9 +16,19 @@ from emberfl_shared.wire.protocol import Assignment
 
 PROTOCOL = "emberfl secure aggregation 1"
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
-# These differ between a round's devices, and decide no value. A device of another kind has other
-# sections. Any field that is not listed is part of the work.
-_NOT_THE_WORK = {"id", "kind", "attempt", "plan", "seconds_left", "bases", "checkpoint", "provided"}
+# These may differ between a round's devices, and none can make an update predictable: another
+# kind has other sections, and `turns` sets secret noise. Any field that is not listed is the work.
+_NOT_THE_WORK = {
+    "id",
+    "kind",
+    "attempt",
+    "plan",
+    "seconds_left",
+    "bases",
+    "checkpoint",
+    "provided",
+    "turns",
+}
 
 
 def digest_of(*parts: object) -> bytes:

@@ -107,7 +107,7 @@ class FrozenSet(Message):
     """The uploads whose masks a key holder is asked to sum."""
 
     job: Name
-    round: Count
+    round: int
     terms: Terms
     members: Annotated[list[Member], Field(max_length=MAX_COHORT)]
     parts_held: Count = 0  # of this holder's answer, so that it goes on after a cut
