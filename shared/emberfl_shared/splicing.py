@@ -62,6 +62,3 @@ def between(source: Source, start: int, end: int) -> Iterator[bytes]:
         if start >= end:
             return
     raise BadBlobError("the safetensors file is cut short")
-
-
-_between = between

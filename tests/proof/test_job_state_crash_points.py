@@ -51,7 +51,7 @@ class Recording:
             self.outcome = _finish(stack, client, agent)
 
     def cuts(self, fate, **options):
-        return list(self.recorder.cuts(fate, at=_is_its_own, **options))
+        return list(self.recorder.cuts(fate, **options))
 
     def recover(self, cut, folder):
         cut.restore(folder)
@@ -91,7 +91,7 @@ def _finish(stack, client, agent):
     wait_for(lambda: client.job("job").state == "finished")
     client.promote("job")
     note = Home(agent.home).models / "job.json"
-    wait_for(lambda: note.exists() or client.device("a").error)
+    wait_for(lambda: note.exists() or "has not trained" in (client.device("a").error or ""))
     assert note.exists(), "the state went astray"
     models = [round_.model_sha256 for round_ in client.job("job").rounds][: JOB.rounds]
     return models, note.with_suffix(".safetensors").read_bytes()
@@ -104,7 +104,7 @@ def recording(tmp_path_factory):
 
 @pytest.mark.parametrize("fate", FATES)
 def test_a_cut_at_any_sync_ends_in_the_same_models_and_state(recording, tmp_path, fate):
-    cuts = recording.cuts(fate)
+    cuts = recording.cuts(fate, at=_is_its_own)
     assert len(cuts) > 6
     for cut in cuts:
         print(cut.title)
@@ -112,6 +112,8 @@ def test_a_cut_at_any_sync_ends_in_the_same_models_and_state(recording, tmp_path
 
 
 def test_it_fails_without_a_sync(recording, tmp_path):
-    cuts = recording.cuts("nothing", removed=lambda s: s.kind == "file" and _is_of_the_state(s))
+    cuts = recording.cuts(
+        "nothing", at=_is_of_the_state, removed=lambda s: s.kind == "file" and _is_of_the_state(s)
+    )
     with pytest.raises(AssertionError, match="went astray"):
         recording.recover(cuts[-1], tmp_path / "disk")

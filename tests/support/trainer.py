@@ -127,6 +127,7 @@ class Job:
             sealing_secret="ab" * 32,
             packed=packed,
             threads=1,
+            ledger=self.spool.path.with_name("ledger"),
         )
 
     def update(self, name, result):

@@ -13,6 +13,7 @@ from emberfl_agent.trainer.lasting_state import LastingState
 from emberfl_agent.trainer.loading import context_of
 from emberfl_agent.trainer.loop import Learner
 from emberfl_agent.trainer.models import read_models
+from emberfl_agent.trainer.private import fitness
 from emberfl_agent.trainer.scoring.evaluation import check_labels, evaluate
 from emberfl_agent.trainer.seeding import Key, secret_for, seed_for_data
 from emberfl_agent.trainer.unsupported import checked_dataset
@@ -61,6 +62,8 @@ class Attempt:
                 f"the job needs version {self.assignment.task_version} of {task.name}, "
                 f"and this device has version {task.version}",
             )
+        if self.recipe.privacy.epsilon:
+            fitness.require_fit(task, learner.model)
         return learner
 
     def loaded_learner(self, shapes_from: Callable[[Task], Dataset]) -> Learner:
@@ -100,7 +103,8 @@ class Attempt:
 
     def score(self, learner: Learner) -> Evaluation | None:
         at_most = self.assignment.evaluation_samples
-        if at_most == 0 or self.state.is_untrained:
+        # Only `noised_accuracy` may report under epsilon.
+        if at_most == 0 or self.state.is_untrained or self.recipe.privacy.epsilon:
             return None
         views = weights.read_weights(learner.model, checkpointed(learner.layout))
         before = {name: array.copy() for name, array in views.items()}
@@ -116,7 +120,7 @@ class Attempt:
     def check_labels(self, learner: Learner, dataset: Dataset) -> Confusion | None:
         at_most, floor = self.assignment.label_check_samples, self.work.min_samples
         # Local tensors learn the device's own labels, right or wrong, so a check proves nothing.
-        if min(at_most, len(dataset)) < floor or self.state.local:
+        if min(at_most, len(dataset)) < floor or self.state.local or self.recipe.privacy.epsilon:
             return None
         key: Key = (self.recipe.seed, self.work.device, self.assignment.round, "labels")
         if self.secret is not None:

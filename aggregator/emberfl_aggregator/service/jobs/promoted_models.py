@@ -9,8 +9,9 @@ from sqlmodel import Session, select
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import bases, job_updates, promotions
+from emberfl_aggregator.service.jobs import job_updates, promotions
 from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
 from emberfl_aggregator.store.tables import DeviceRow, JobRow, OfferRow, PromotionRow, RoundRow
 from emberfl_shared.errors import BadBlobError

@@ -17,7 +17,8 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.actions import Actor, act, check, on_job
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import bases, model_files
+from emberfl_aggregator.service.jobs import model_files
+from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.store.tables import DeviceRow, JobRow, PromotionRow
 from emberfl_shared.display.states import natural
 from emberfl_shared.errors import BadBlobError
