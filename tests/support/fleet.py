@@ -60,7 +60,9 @@ class Fleet(ExitStack):
         agent = kind(self.folder / name, name, environment or {})
         self.agents.append(agent)
         write_samples(agent.home / "data", samples, seed=name)
-        agent.join(token or self.token(), f"{TASKS}:{task}", agent.home / "data")
+        agent.join(
+            token or self.token(), task if ":" in task else f"{TASKS}:{task}", agent.home / "data"
+        )
         if start:
             agent.start()
         return agent

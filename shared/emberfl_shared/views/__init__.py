@@ -108,7 +108,7 @@ class DeviceView(Message):
     state: Open[DeviceState]
     trouble: str | None  # why it needs a look, if it does
     version: str | None = None  # of its agent, once that has checked in
-    key_holder: str | None = None  # its key's fingerprint, if it is one
+    key_holder: str | None = None  # its public key, if it is one
     tasks: list[str]
     missing_extras: dict[str, list[str]] = Field(default_factory=dict)  # by task
     task_codes: dict[str, TaskCode] = Field(default_factory=dict)  # as far as it has said
