@@ -84,8 +84,8 @@ def test_a_first_row_that_may_be_a_sample_is_not_sent_as_names(tmp_path, rows):
 
 
 def test_a_label_cannot_call_up_a_row_that_holds_it(tmp_path):
-    with pytest.raises(WorkError, match="has no column leak"):
-        table_report(tmp_path, "temp,fault\n" + lines(ROWS), label="leak")
+    report = table_report(tmp_path, "temp,fault\n" + lines(ROWS), label="leak")
+    assert [column.name for column in report.columns] == ["fault", "temp"]
 
 
 def test_none_is_a_class_among_labels_and_a_gap_among_numbers(tmp_path):

@@ -89,7 +89,7 @@ def test_rare_names_and_thin_columns_stay_on_the_device():
     assert statistics["x"].shares == {"leak": 5 / 38, "ok": 20 / 38}
     assert list(pooling.withheld(total, statistics)) == [
         "x: the values of 1 device with too few of them",
-        "x: the names of rare values, which 13 samples had",
+        "the names of rare values in x (13 samples)",
     ]
     assert report(labels=["ok"] * 90 + ["leak"] * 24, min_samples=50).columns[0].labels == {
         "ok": 90

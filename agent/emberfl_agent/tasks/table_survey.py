@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from emberfl_agent.task_params import BadParamsError
 from emberfl_agent.tasks import csv_files, files
 from emberfl_agent.tasks.surveys import Survey, Tick
 from emberfl_shared.errors import EmberError
 from emberfl_shared.statistics import counting
 from emberfl_shared.statistics.counting import ColumnCounter
 from emberfl_shared.statistics.exact_sums import Floats
-from emberfl_shared.tables.headers import MissingColumnsError
 from emberfl_shared.tables.numerals import Mark
 from emberfl_shared.tables.reading import headings_of, read_table
 from emberfl_shared.tables.rows import AmbiguousNumberError, Rows
@@ -54,16 +54,14 @@ class _BothWays:
 
 def survey(data: Path, params: Mapping[str, Any], tick: Tick) -> Survey:
     """Of `params` it heeds `label`, `categories` and `decimal`, if they are there."""
-    folder, (found, _) = csv_files.find(data)
-    set_aside = csv_files.set_aside([file.name for file in found])
-    label = [str(params["label"])] if params.get("label") else []
-    texts = {column_key(str(name)) for name in (*label, *params.get("categories", ()))}
+    label = column_key(str(params.get("label", "")))
+    texts = {label, *(column_key(str(name)) for name in params.get("categories", ()))}
     decimal: Mark | None = params["decimal"] if params.get("decimal") in (".", ",") else None
     columns: dict[str, _BothWays] = {}
-    samples, refusal = 0, None
-    for path in (folder / file.name for file in found if file.name not in set_aside):
+    samples = 0
+    for path, headings in _tables(data, label, tick).items():
         try:
-            for rows, values in _blocks(path, label, decimal, texts):
+            for rows, values in _blocks(path, headings, decimal, texts):
                 samples += len(rows)
                 for name, column in values.items():
                     if name not in columns:
@@ -71,25 +69,40 @@ def survey(data: Path, params: Mapping[str, Any], tick: Tick) -> Survey:
                     columns[name].add(rows, column)
                 tick()
         except AmbiguousNumberError as error:
-            raise AmbiguousNumberError(f"{path}, {error}; `decimal` says which") from None
-        except (EmberError, OSError, UnicodeError) as error:
+            raise BadParamsError(f"{path}, {error}; the param `decimal` says which") from None
+        except (EmberError, UnicodeError) as error:
             files.skipping(path, "it cannot be read", error)
-            refusal = error
-    if refusal and not samples:
-        raise refusal
     return Survey(samples, [columns[name].settled() for name in sorted(columns)])
 
 
+def _tables(data: Path, label: str, tick: Tick) -> dict[Path, list[str]]:
+    """Each with its headings. If some have the label's column, the others are no data.
+
+    A header is not found by the label, which would pass off any row that holds it as the names.
+    """
+    folder, (found, _) = csv_files.find(data)
+    set_aside = csv_files.set_aside([file.name for file in found])
+    tables, refusal = {}, None
+    for path in (folder / file.name for file in found if file.name not in set_aside):
+        try:
+            counting.require_few_columns(len(headings := headings_of(path)))
+            tables[path] = headings
+        except (EmberError, OSError, UnicodeError) as error:
+            files.skipping(path, "it cannot be read", error)
+            refusal = f"{path}: {error}"
+        tick()
+    if refusal and not tables:
+        raise EmberError(refusal)
+    return {p: own for p, own in tables.items() if label in map(column_key, own)} or tables
+
+
 def _blocks(
-    path: Path, label: list[str], decimal: Mark | None, texts: set[str]
+    path: Path, headings: list[str], decimal: Mark | None, texts: set[str]
 ) -> Iterator[tuple[Rows, dict[str, Floats]]]:
     header, mark = None, None
-    for section in read_table(path, _required(path, label)):
-        if section.header.lacks(label):
-            continue
+    for section in read_table(path, headings):
         names = [name for name in section.header.names if counting.is_fit_to_name(name)]
         names = [name for name, count in Counter(names).items() if count == 1]
-        counting.require_few_columns(len(names))
         if not names or not len(rows := section.reaching(names)):
             continue
         numeric = [name for name in names if column_key(name) not in texts]
@@ -98,15 +111,6 @@ def _blocks(
         values = rows.numbers(names, mark)
         kept = _samples_among(rows, names, values)
         yield rows.where(kept), dict(zip(names, values[kept].T, strict=True))
-
-
-def _required(path: Path, label: list[str]) -> list[str]:
-    """The names by which the header is found, here and wherever a logger writes it again."""
-    headings = headings_of(path)
-    # Searching for the label instead would send any row that holds it as the columns' names.
-    if label and column_key(label[0]) not in map(column_key, headings):
-        raise MissingColumnsError(f"has no column {label[0]}, only {', '.join(headings)}")
-    return headings
 
 
 def _samples_among(rows: Rows, names: list[str], values: Floats) -> Any:

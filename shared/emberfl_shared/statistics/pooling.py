@@ -52,6 +52,7 @@ def is_mixed(sums: ColumnSums) -> bool:
 
 def withheld(total: DataReport, statistics: Statistics) -> Iterator[str]:
     """What the statistics leave out, in words."""
+    rare = []
     for name, places in by_name(total).items():
         column = statistics.get(name)
         if column is None:
@@ -60,7 +61,9 @@ def withheld(total: DataReport, statistics: Statistics) -> Iterator[str]:
         if devices := max(sums.withheld for sums in places):
             yield f"{name}: the values of {_counted(devices, 'device')} with too few of them"
         if column.rare:
-            yield f"{name}: the names of rare values, which {_counted(column.rare, 'sample')} had"
+            rare.append(f"{name} ({_counted(column.rare, 'sample')})")
+    if rare:
+        yield f"the names of rare values in {', '.join(rare)}"
 
 
 def _counted(count: int, thing: str) -> str:

@@ -1,10 +1,12 @@
 """What a device says of its data, and what a task is told of the whole fleet's."""
 
+from itertools import zip_longest
 from typing import Annotated, Any
 
 from pydantic import Field, computed_field
 
 from emberfl_shared.fields import Count, Label, Message
+from emberfl_shared.wire.evaluation import Many
 
 # Numbers are summed as whole multiples of 2 ** -GRID_BITS, and lie below 2 ** GRID_BITS.
 GRID_BITS = 128
@@ -18,7 +20,7 @@ Level = Annotated[int, Field(ge=-GRID_BITS, le=GRID_BITS)]
 Edge = Annotated[float, Field(ge=-(2.0**GRID_BITS), le=2.0**GRID_BITS)]
 # So many numbers lie from the edge up to 2 ** level above it. The edge is a multiple of that
 # width, so the bins of any two devices nest, and they need not agree on a range.
-SentBin = tuple[Level, Edge, Count]
+SentBin = tuple[Level, Edge, Many]
 
 
 class ColumnSums(Message):
@@ -37,7 +39,7 @@ class ColumnSums(Message):
     total: int = 0
     squares: Annotated[int, Field(ge=0)] = 0
     bins: list[SentBin] = Field(default_factory=list)  # without those that hold too few
-    labels: dict[Label, Count] = Field(default_factory=dict)  # without the rare ones
+    labels: dict[Label, Many] = Field(default_factory=dict)  # without the rare ones
     withheld: Count = 0  # devices that have too few values to say anything of them
 
 
@@ -55,10 +57,16 @@ class DataReport(Message):
             return f"a report is one device's, and has at most {MAX_COLUMNS} columns"
         if sum(len(column.labels) for column in self.columns) > MAX_LABELS:
             return f"it names over {MAX_LABELS:,} labels"
+        widths = {column.name: column.width for column in self.columns}
+        whole = ((name, w, place) for name, w in sorted(widths.items()) for place in range(w or 1))
+        given = sorted((column.name, column.width, column.place) for column in self.columns)
+        if any(one != other for one, other in zip_longest(given, whole)):
+            return "it has a column twice, or a part of a vector"
         for column in self.columns:
             if not (
                 len(column.bins) <= MAX_BINS
-                and column.place < max(column.width, 1)
+                and column.devices == 1
+                and column.present in (column.numbers, column.labelled)
                 and max(column.numbers, column.labelled) <= column.present < 1 << _COUNT_BITS
                 and sum(count for *_, count in column.bins) <= column.numbers
                 and sum(column.labels.values()) <= column.labelled

@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from emberfl_agent.task import Dataset, Task
+from emberfl_agent.trainer import noised_accuracy
 from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_shared.wire.protocol import Result
@@ -14,6 +15,8 @@ def run(attempt: Attempt) -> Result:
     attempt.require_data_folder()
     dataset = _training_data(attempt, learner.task)  # It may set the task up.
     learner.require_unchanged(attempt.whole_model, "dataset()")
+    if attempt.recipe.privacy.epsilon:
+        return noised_accuracy.result_of(attempt, learner)
     return Result(
         evaluation=attempt.score(learner), label_check=attempt.check_labels(learner, dataset)
     )
