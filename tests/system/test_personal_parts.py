@@ -9,7 +9,7 @@ import pytest
 
 from emberfl_agent.storage.home import Home
 from emberfl_cli.local import LocalAgent
-from emberfl_shared.tensors import from_safetensors
+from emberfl_shared.tensors import from_safetensors, to_safetensors
 from tests.support import personal
 from tests.support.fleet import Fleet, events, wait_for
 from tests.support.released import released_environment
@@ -88,6 +88,37 @@ def test_each_device_trains_scores_and_is_promoted_its_own_parts(tmp_path):
         steps = [installed(fleet, d, "later", 1)["norm.num_batches_tracked"] for d in (a, late)]
         assert steps == [50, 10]
         assert not any(events(agent, "failed") for agent in fleet.agents)
+
+
+@pytest.mark.long
+def test_a_rollback_and_cuts_and_a_base_that_no_device_can_build(tmp_path):
+    given = {name: t.numpy() + 0.01 for name, t in personal.Personal().model().state_dict().items()}
+    given = {name: t for name, t in given.items() if name.startswith(("base", "head"))}
+    (tmp_path / "first").write_bytes(to_safetensors(given))
+    with Fleet(tmp_path) as fleet:
+        a = add(fleet, "a")
+        settings = {"task": "personal", "steps": 10, "params": {"step_seconds": 0.1}}
+        fleet.submit(rounds=4, keep_models=9, initial_weights=str(tmp_path / "first"), **settings)
+        wait_for(lambda: events(a, "saved", round=3, step=5))
+        fleet.client.steer_job("job", "pause")
+        assert fleet.client.job("job").rounds_done in (2, 3)
+        rolled = fleet.client.roll_back("job", 1).rounds_done
+        a.cut()
+        shutil.rmtree(Home(a.home).spool.path)
+        if fleet.client.job("job").state == "paused":
+            fleet.client.steer_job("job", "resume")
+        a.start()
+        fleet.finish()
+
+        shutil.rmtree(Home(a.home).spool.path / "models")
+        steps = {}
+        for number in (2, rolled, 5):
+            fleet.client.promote("job", number)
+            model = installed(fleet, a, "job", number)
+            steps[number] = model["norm.num_batches_tracked"]
+        assert steps == {2: 20, rolled: 10, 5: 10 * (6 - rolled)}
+        assert np.array_equal(model["base.weight"], given["base.weight"])
+        assert np.array_equal(exported(fleet, "job")["head.weight"], given["head.weight"])
 
 
 @pytest.mark.long
