@@ -2,6 +2,9 @@
 
 import csv
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,8 @@ from click.testing import CliRunner
 from emberfl_cli.main import main
 from emberfl_shared.statistics import model_notes
 from tests.support.fleet import wait_for
-from tests.support.warm import WarmAgent
+from tests.support.samples import write_samples
+from tests.support.warm import WarmAgent, run_agent
 
 SITES = {"north": (900, 0), "south": (500, 0), "west": (250, 8)}  # rows, and how much warmer
 
@@ -30,18 +34,20 @@ def write_log(path, rows, warmer, seed):
     return np.c_[hertz, celsius]
 
 
+def command(fleet, *arguments, status=0):
+    environment = {"EMBERFL_PROFILE": str(fleet.folder / "aggregator" / "operator.json")}
+    result = CliRunner(env=environment, catch_exceptions=False).invoke(
+        main, list(map(str, arguments))
+    )
+    print(result.output)
+    assert result.exit_code == status
+    assert "Jane" not in result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
+
+
 @pytest.mark.slow
 def test_three_sites_logs_become_a_scored_and_promoted_model(fleet):
-    def emberfl(*arguments):
-        environment = {"EMBERFL_PROFILE": str(fleet.folder / "aggregator" / "operator.json")}
-        result = CliRunner(env=environment, catch_exceptions=False).invoke(
-            main, list(map(str, arguments))
-        )
-        print(result.output)
-        assert result.exit_code == 0
-        assert "Jane" not in result.output
-        return json.loads(result.stdout) if "--json" in arguments else result.output
-
+    emberfl = partial(command, fleet)
     logs = []
     for seed, (name, site) in enumerate(SITES.items()):
         fleet.agents.append(agent := WarmAgent(fleet.folder / name, name))
@@ -86,3 +92,43 @@ def test_three_sites_logs_become_a_scored_and_promoted_model(fleet):
     assert "west" in scores.partition("MISSING")[2]
     assert [view.name for view in fleet.client.jobs()] == ["own", "table"]
     assert not [f for f in (fleet.folder / "aggregator").glob("*.*") if b"Jane" in f.read_bytes()]
+
+
+@pytest.mark.long
+def test_a_task_of_ones_own_is_described_through_cuts_and_under_masks(fleet):
+    emberfl, source = partial(command, fleet), Path(__file__).parents[1] / "support/described.py"
+    for name, samples in {"a": 200, "b": 120, "c": 90, "tiny": 9}.items():
+        fleet.agents.append(agent := WarmAgent(fleet.folder / name, name))
+        write_samples(agent.home / "data", samples, seed=name)
+        agent.join(fleet.token(), f"{source}:Described", agent.home / "data")
+        agent.start()
+    first = fleet.agents[0]
+
+    (first.home / "data" / "hold").touch()
+    with ThreadPoolExecutor() as background:
+        asked = background.submit(emberfl, "data", "described", "--json")
+        wait_for((first.home / "data" / "held").exists)
+        for service in (first, fleet.aggregator):
+            service.cut()
+        (first.home / "data" / "hold").unlink()
+        for service in (fleet.aggregator, first):
+            service.start()
+        plain = asked.result()
+    assert (plain["samples"], plain["missing"]) == (410, ["tiny"])
+    assert "withheld" in plain["missing_because"]["tiny"]
+
+    fleet.agents.append(holder := WarmAgent(fleet.folder / "holder", "holder"))
+    run_agent("join", fleet.token(), "--home", holder.home, "--name", "holder", "--key-holder")
+    holder.start()
+    masked = emberfl("data", "described", "--secure", "--json")
+    assert (masked["columns"], masked["devices"]) == (plain["columns"], {})
+
+    fleet.submit(task="described", statistics=True)
+    trained = fleet.finish().evaluation
+    assert emberfl("data", "--job", "job", "--json")["columns"] == plain["columns"]
+    scores = emberfl("evaluate", "job", "--secure", "--json")
+    assert scores["metrics"]["accuracy"] == pytest.approx(trained.metrics["accuracy"])
+
+    holder.cut()
+    failure = emberfl("data", "described", "--secure", "--wait", "3s", status=1)
+    assert "key holder holder is offline" in failure

@@ -51,11 +51,11 @@ def why_unfit(column: Column, label: Column) -> str | None:
 
 def scale_of(column: Column) -> list[float]:
     """Its centre and spread. They are its mean and deviation, unless outliers swamp those."""
-    if len(column.histogram) > 2:
+    if len(column.histogram) > 1:
         lows, highs, counts = np.array(column.histogram).T
         shares = counts.cumsum() / counts.sum()
         low, middle, high = np.searchsorted(shares, [0.16, 0.5, 0.84])
-        if low < high and column.std > _OUTLYING * (spread := (highs[high] - lows[low]) / 2):
+        if column.std > _OUTLYING * (spread := (highs[high] - lows[low]) / 2):
             return [float(lows[middle] + highs[middle]) / 2, float(spread)]
     return [column.mean, column.std or 1.0]
 

@@ -15,9 +15,10 @@ from emberfl_shared.statistics.exact_sums import Floats
 from emberfl_shared.wire.statistics import GRID_BITS, SentBin
 
 _MOST_HELD = 4096  # bins, while a device counts
-_MOST_POOLED = 24
+_MOST_POOLED = 32
 # A histogram may leave this share out: the thin tails, and bins that are too wide for the rest.
 _LEFT_OUT = 0.05
+_SQUEEZED = 0.1  # the share of all by which its fullest bin may grow
 _CROWDED_OUT = 0.01  # in a long tail, for want of bins
 
 
@@ -82,6 +83,10 @@ def pooled(sent: Sequence[SentBin]) -> list[tuple[float, float, int]]:
         level += 1
     if level == -GRID_BITS:
         bins = _widened(bins)
+    even = bins.finest(lambda b: b.edges[-1] - b.edges[0] < math.ldexp(_MOST_POOLED, b.level))
+    # A range without long gaps reads better, unless a far outlier would squeeze the rest into it.
+    if even.counts.max() - bins.counts.max() <= _SQUEEZED * bins.counts.sum():
+        bins = even
     width = math.ldexp(1, bins.level)
     return [
         (edge, max(edge + width, math.nextafter(edge, math.inf)), int(count))
