@@ -103,6 +103,7 @@ def test_states_follow_rollbacks_and_stay_only_while_a_model_can_use_them(server
     assert "local_tensors" in server.job()["labels_unchecked"]
 
 
+@pytest.mark.slow
 def test_they_carry_over_and_stay_until_the_later_job_has_its_own(server):
     a, _ = server.devices
     server.start(MODEL, {"other": "local"}, rounds=4, keep_models=2, **PLAIN)

@@ -11,6 +11,8 @@ from emberfl_aggregator.store.tables import AssignmentRow, JobRow, PromotionRow,
 from emberfl_shared import class_rows
 from emberfl_shared.wire.job_updates import AcceptedUpdate, JobStart, JobUpdates
 
+_OVER = ("finished", "cancelled")  # One that has failed may be resumed.
+
 
 def read(aggregator: Aggregator, device: str, name: str, number: int | None) -> JobUpdates:
     """With the state that goes with the model of round `number`, by default the latest."""
@@ -35,12 +37,19 @@ def classes_of(job: JobRow) -> list[str] | None:
     return class_rows.names_in(job.task, job.spec["params"], job.statistics)
 
 
+def _may_carry(job: JobRow) -> bool:
+    """Whether it can still have a use for the local tensors of the job that it began from."""
+    if job.state in _OVER:
+        return bool(job.local_start and not queries.spec_of(job).only)
+    return bool(job.local_start or not job.layout_sha256)
+
+
 class _History:
     """Of one device in one job."""
 
     def __init__(self, session: Session, device: str, job: JobRow) -> None:
         self._session, self._device, self._job = session, device, job
-        self.is_over = job.state in ("finished", "cancelled")  # One that failed may be resumed.
+        self.is_over = job.state in _OVER
         self._wanted = set(queries.kept_models(session, job))
         closed = session.exec(
             select(RoundRow.number, RoundRow.kind, RoundRow.rolled_back_to).where(
@@ -103,8 +112,7 @@ class _History:
             rounds.add(promotion.round)
         made_from_it = select(JobRow).where(col(JobRow.carried_from)["job"].as_string() == name)
         for later in session.exec(made_from_it).all() if self._job.local_start else ():
-            may_carry = later.local_start or not later.layout_sha256
-            if may_carry and None in _History(session, self._device, later).needed():
+            if _may_carry(later) and None in _History(session, self._device, later).needed():
                 assert later.carried_from
                 rounds.add(later.carried_from["round"])
         return {self._updates[min(number, len(self._updates) - 1)] for number in rounds}
