@@ -258,6 +258,7 @@ class Promoted(Message):
     held_count: int
     awaited_by: list[str]
     awaited_count: int
+    untrained: list[str] = Field(default_factory=list)  # of those: with no local tensors for it
 
 
 class JobSummary(Message):
