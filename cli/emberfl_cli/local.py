@@ -112,9 +112,14 @@ class LocalAgent(Service):
 
     def join(self, token: str, task: str, data: Path) -> None:
         """With one thread, so that results do not depend on this machine's cores."""
-        options = ["--home", str(self.home), "--name", self.name, "--threads", "1"]
+        self._join(token, "--threads", "1", "--task", task, "--data", str(data))
+
+    def join_as_key_holder(self, token: str) -> None:
+        self._join(token, "--key-holder")
+
+    def _join(self, token: str, *options: str) -> None:
         joined = subprocess.run(
-            [*self._program, "join", "-", *options, "--task", task, "--data", str(data)],
+            [*self._program, "join", "-", "--home", str(self.home), "--name", self.name, *options],
             input=token,
             capture_output=True,
             text=True,
