@@ -122,3 +122,12 @@ def test_a_fault_in_a_later_hook_is_named(tmp_path, task, kind, words):
     fault = next(finding for finding in findings if finding["status"] != "ok")
     assert fault["check"] == kind and words in fault["detail"]
     assert "Traceback" not in fault["detail"]
+
+
+@pytest.mark.slow
+def test_a_private_job_is_tried_with_the_same_noise_in_each_run_and_no_masks(tmp_path):
+    pytest.importorskip("opacus")
+    job = tmp_path / "job.toml"
+    job.write_text('name = "a"\ntask = "line"\n[privacy]\nepsilon = 3\nsecure_aggregation = true\n')
+    verdict = check(f"{LOOPS}:Line", tmp_path, "--job", job, "--steps", 6)
+    assert verdict["findings"] == having(verdict, "ok")

@@ -73,24 +73,21 @@ async def _check(trial: TrialRun, task: Inspected) -> tuple[list[Finding], Cost]
     try:
         await trial.initialize()
         click.echo(f"Training {steps} steps straight through.", err=True)
-        name = "straight"
-        straight = await trial.train(name, watch)
+        straight = await trial.train("straight", watch)
         first = result_of(straight)
         if first.concerns.inexact or gpu.processor != "gpu":  # Runs compare only if they repeat.
             trial.accelerator = "cpu"
             if any(isinstance(r, Placed) and r.processor == "gpu" for r in straight):
                 click.echo("Again on the CPU.", err=True)
-                straight = await trial.train(name := "on-cpu", watch)
+                straight = await trial.train("on-cpu", watch)
+        unbroken = trial.tensors(result_of(straight))
         await trial.supervisor.close()
         click.echo(f"Again, with a SIGKILL after saving step {watch.cut_step}.", err=True)
         killed = await trial.train("cut", watch.model_copy(update={"await_kill": True}))
         resumed = await trial.train("cut", watch)
     except TrialRunError as error:
         return [failure("training", error.kind, error.detail)], Cost()
-    update = compare_updates(
-        trial.tensors(name, result_of(straight)),
-        trial.tensors("cut", result_of(resumed)),
-    )
+    update = compare_updates(unbroken, trial.tensors(result_of(resumed)))
     runs = _observed(straight), _observed(killed), _observed(resumed)
     findings = [update, *diagnose(*runs, watch.cut_step, exact=update.status == "ok")]
     findings += await hook_checks.in_training(trial, task)

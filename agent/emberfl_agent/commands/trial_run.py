@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -32,8 +33,11 @@ from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.job_updates import AcceptedUpdate
 from emberfl_shared.wire.layout import Layout, averaged, kept, local
+from emberfl_shared.wire.privacy import LEAST_COUNT
 from emberfl_shared.wire.protocol import Assignment, AssignmentKind, Plan, Result
 from emberfl_shared.wire.statistics import Statistics
+
+ASSIGNMENT = "trial"  # Every run has this id, since the noise under epsilon follows from it.
 
 
 class TrialRunError(Exception):
@@ -50,10 +54,14 @@ class TrialRun:
         self, folder: Path, source: TaskSource, job: JobSpec, threads: int | None, on: Accelerator
     ) -> None:
         self.supervisor = Supervisor()
-        self.job, self.accelerator = job, on
+        # There is no key holder, and masks change no training.
+        unmasked = {"secure_aggregation": False, "least_count": LEAST_COUNT}
+        self.job = job.model_copy(update={"privacy": job.privacy.model_copy(update=unmasked)})
+        self.accelerator = on
         self.peak_memory = 0  # of any of its trainers
         self._spool, self._source = Spool(folder), source
-        self._state = JobState(folder / "job-state")
+        self._work, self._state = self._spool.work(ASSIGNMENT), JobState(folder / "job-state")
+        self._latest_run = ""
         self._threads = threads
         self._secret = secrets.token_hex(32)
         self._layout: Layout = {}
@@ -90,7 +98,7 @@ class TrialRun:
         if self.job.statistics and not self._statistics:
             await self.describe()
         result = result_of(await self._run("first", "initialize", None))
-        tensors = codec.decode(self._update("first", result), {})
+        tensors = codec.decode(self._update(result), {})
         layout = self._layout = result.layout or {}
         self._base = {name: tensors[name] for name in averaged(layout)}
         self._model = self._store(self._base)
@@ -99,36 +107,43 @@ class TrialRun:
             self._local_start = self._store({name: tensors[name] for name in self.local_names})
 
     async def train(self, name: str, watch: Watch | None = None) -> list[Report]:
-        """Work of the same name resumes. With `watch.await_kill` it ends in a SIGKILL."""
+        """A run resumes the last if it has its name. `watch.await_kill` ends it in a SIGKILL."""
         return await self._run(name, "train", watch)
 
     async def train_last_round(self) -> None:
         """Briefly, and under another device's name."""
         await self._run("last", "train", None, last=True)
 
-    def tensors(self, name: str, result: Result) -> Tensors:
-        """Those of a training run's update, and the local ones that it leaves on the device."""
+    def tensors(self, result: Result) -> Tensors:
+        """Those of the latest run's update, and the local ones that it leaves on the device."""
         assert result.sha256
         pipeline = UpdatePipeline(self.job.recipe(), self._layout, self._base)
-        tensors = dict(pipeline.decode(self._update(name, result)))
-        update = AcceptedUpdate(job=self._state.path.name, assignment=name, sha256=result.sha256)
+        tensors = dict(pipeline.decode(self._update(result)))
+        update = AcceptedUpdate(
+            job=self._state.path.name, assignment=ASSIGNMENT, sha256=result.sha256
+        )
         for path in self._state.files("local", update):
             tensors |= from_safetensors(path.read_bytes())
         return tensors
 
-    def _update(self, name: str, result: Result) -> Iterator[bytes]:
+    def _update(self, result: Result) -> Iterator[bytes]:
         assert result.sha256
-        return read_chunks(self._spool.work(name).update_path(result.sha256))
+        return read_chunks(self._work.update_path(result.sha256))
 
     async def _run(
         self, name: str, kind: AssignmentKind, watch: Watch | None, *, last: bool = False
     ) -> list[Report]:
+        ledger = self._spool.path / "ledger"
+        if name != self._latest_run:
+            for folder in (self._work.path, self._state.path, ledger):
+                shutil.rmtree(folder, ignore_errors=True)
+            self._latest_run = name
         kills = watch is not None and watch.await_kill
         saves = [watch.cut_step if watch else 1] if kills or not watch else []  # It takes memory.
         # Runs are compared, so they must draw alike.
         recipe = self.job.recipe().model_copy(update={"reproducible": True})
         assignment = Assignment(
-            id=name,
+            id=ASSIGNMENT,
             kind=kind,
             job=self.job.name,
             round=self.job.rounds if last else 1,
@@ -150,7 +165,7 @@ class TrialRun:
             source=self._source,
             spool=self._spool.path,
             job_state=self._state.path,
-            ledger=self._spool.path / "ledgers" / name,
+            ledger=ledger,
             sealing_secret=self._secret,
             packed=[],
             threads=self._threads,
