@@ -66,6 +66,7 @@ class RunResult(Message):
     empty_places: int
     participation: Participation
     reached_target: bool | None = None
+    epsilon_spent: float | None = None  # on training, by the device that spent most
     cost: Cost
     metrics: dict[str, float] = Field(default_factory=dict)  # of the last model, on all test data
     evaluation: Scores | None = None  # the same in full, and for each data folder

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 
+from emberfl_aggregator.decisions import masking
 from emberfl_aggregator.decisions.merging.averaging import weighted_mean
 from emberfl_aggregator.decisions.selection import participation
 from emberfl_shared.wire.privacy import protects_nothing
@@ -11,7 +12,7 @@ from emberfl_simulator import sizes
 from emberfl_simulator.engine.engine import Engine
 from emberfl_simulator.results import RoundResult, RunResult
 from emberfl_simulator.scenario import Scenario
-from emberfl_simulator.training.federation import Federation, Report
+from emberfl_simulator.training.federation import ClosedRound, Federation, Report
 
 
 def time_only(scenario: Scenario, on_round: Callable[[], None] = lambda: None) -> RunResult:
@@ -37,16 +38,11 @@ def with_training(
         scenario, sizes.of_model(scenario, federation.layout, federation.builds_frozen), counts
     )
     played: list[RoundResult] = []
-    reached = False
+    reached, is_measured = False, scenario.model.size is None and scenario.model.ratio is None
     while len(played) < scenario.job.rounds and not reached and (round_ := engine.play_round()):
-        made_for = dict.fromkeys(round_.delivered, round_.number) | round_.late
-        reports = federation.train(
-            round_.number,
-            made_for,
-            engine.bases_in_use(),
-            engine.job.round.scoring,
-            engine.fleet.usable,
-        )
+        reports = federation.train(_closed(engine, round_))
+        if (size := federation.masked_bytes(round_.number)) and is_measured:
+            engine.job.sizes.update = size
         played.append(_heard(engine, round_, reports, federation.quarantines(round_.number)))
         on_round()
         if training.target_accuracy is not None:
@@ -62,9 +58,23 @@ def with_training(
         update={
             "metrics": metrics,
             "evaluation": scores if scores.devices else None,
+            "epsilon_spent": federation.epsilon_spent(),
             "model_sha256": sha256,
             "reached_target": reached_target,
         }
+    )
+
+
+def _closed(engine: Engine, round_: RoundResult) -> ClosedRound:
+    job = engine.job
+    return ClosedRound(
+        number=round_.number,
+        made_for=dict.fromkeys(round_.delivered, round_.number) | round_.late,
+        keep=engine.bases_in_use(),
+        scoring=job.round.scoring,
+        usable=engine.fleet.usable,
+        room=masking.room(job.spec, job.state.rules, len(engine.fleet.devices)),
+        turns=job.round.turns,
     )
 
 

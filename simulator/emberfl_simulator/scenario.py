@@ -136,8 +136,6 @@ class Scenario(Settings):
     def _can_play_its_job(self) -> "Scenario":
         if self.job.only:
             raise ValueError("job.only has no meaning here, as a scenario's job trains")
-        if self.job.privacy.epsilon:
-            raise ValueError("epsilon cannot be simulated")
         if self.job.target:
             raise ValueError("job.target has no meaning here: list only the devices that it names")
         given = [group.samples is not None for group in self.devices if group.count]

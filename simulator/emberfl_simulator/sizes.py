@@ -1,5 +1,7 @@
 """How many bytes a job's transfers take. They are typical ratios, not the codec's output."""
 
+from emberfl_shared.privacy.grid import Ranges, grid_for
+from emberfl_shared.privacy.rounding import Rounding
 from emberfl_shared.tensors import layout_bytes
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.layout import Layout, kept, local, sent
@@ -18,6 +20,11 @@ def assumed(scenario: Scenario) -> Sizes:
 def of_model(scenario: Scenario, layout: Layout, builds_frozen: bool) -> Sizes:
     frozen = 0 if builds_frozen else layout_bytes(kept(layout))
     return _sizes(scenario, layout_bytes(sent(layout)), frozen, layout_bytes(local(layout)))
+
+
+def masked_update(layout: Layout, most: int, ranges: Ranges | None) -> int:
+    rounding = Rounding(layout, grid_for(layout, most, ranges), most)
+    return sum(section.size for section in rounding.sections)
 
 
 def _sizes(scenario: Scenario, shared: int, frozen: int, own: int) -> Sizes:

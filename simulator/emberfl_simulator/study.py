@@ -28,6 +28,8 @@ PLAIN_FEDAVG = {
     "guard": False,
     "quarantine": False,
 }
+# `epsilon = "none"` drops these, so that a sweep can hold the job without noise too.
+NOISE_KEYS = ("epsilon", "delta", "clipping_norm")
 Table = dict[str, Any]
 
 
@@ -116,6 +118,8 @@ def _scenario(table: Table, folder: Path, source: object) -> Scenario:
             raise EmberError(f"{source}: [training] needs job.task")
         plain = PLAIN_FEDAVG if table.get("strict_deadline") is True else {}
         job = {"name": "simulated", "task": "none", **plain, **job}
+        if isinstance(privacy := job.get("privacy"), dict) and privacy.get("epsilon") == "none":
+            job["privacy"] = {key: privacy[key] for key in privacy if key not in NOISE_KEYS}
         if isinstance(weights := job.get("initial_weights"), str):
             job["initial_weights"] = str((folder / weights).resolve())
     try:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from emberfl_agent.trainer.loading import load_task
-from tests.support.fleet import TASKS, wait_for
+from tests.support.fleet import wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples/onnx"
 SOURCE = f"{Path(__file__).parents[1]}/support/normed.py:Normed"
@@ -46,10 +46,7 @@ def test_a_graph_exported_before_training_runs_each_promotion(fleet, tmp_path, m
     application.mkdir()
     export(monkeypatch, tmp_path / "job.toml", application / "graph.onnx", 16, "--task", SOURCE)
 
-    agent = fleet.add("a", start=False)
-    settings = agent.home / "settings.toml"
-    settings.write_text(settings.read_text().replace(f"{TASKS}:Tiny", SOURCE))
-    agent.start()
+    agent = fleet.add("a", SOURCE)
     wait_for(lambda: fleet.device("a").state == "idle")
     fleet.submit(rounds=2)
     fleet.finish()

@@ -35,6 +35,10 @@ class Normalised(Tiny):
         return (features - torch.tensor(pooled.mean)) / torch.tensor(pooled.std), labels
 
 
+class NormalisedEverything(Normalised, Everything):
+    pass
+
+
 class ByDevice(Tiny):
     def dataset(self, data_dir):
         files = super().dataset(data_dir)

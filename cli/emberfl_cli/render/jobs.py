@@ -26,6 +26,7 @@ def listing(jobs: Iterable[JobSummary]) -> list[str]:
 
 def detail(job: JobView) -> list[str]:
     kept, shown = job.kept_rounds, job.rounds[-SHOWN_ROUNDS:]
+    refusals = privacy.refusals(job)
     lines = facts(
         [
             ("Job", f"{job.name} (task {versioned(job.task, job.task_code)})"),
@@ -38,7 +39,8 @@ def detail(job: JobView) -> list[str]:
             ("Validation", _scores(job)),
             *(scores.summary(job.evaluation) if job.evaluation else ()),
             *_by_device("Unable", job.unable, job.unable_count),
-            *_by_device("Left out", *job.otherwise_left_out()),
+            *_by_device("Refused by", refusals, len(refusals)),
+            *_by_device("Left out", *privacy.left_out_otherwise(job)),
             *_by_device("Doubt", job.doubts, len(job.doubts)),
             ("Labels", job.labels_unchecked and f"unchecked: {job.labels_unchecked}"),
             *spending(job.spent),
@@ -123,10 +125,12 @@ def _promoted(job: JobView) -> Iterator[tuple[str, Cell]]:
             "Promoted",
             f"round {promoted.round}{undone}, held by {promoted.held_count:,} of {total}",
         )
-        yield (
-            "Yet to fetch",
-            words.listed(promoted.awaited_by[:SHOWN_NOTES], promoted.awaited_count),
-        )
+        untrained = promoted.untrained
+        due = [name for name in promoted.awaited_by if name not in untrained][:SHOWN_NOTES]
+        yield "Yet to fetch", words.listed(due, promoted.awaited_count - len(untrained))
+        if untrained:
+            names = words.listed(untrained[:SHOWN_NOTES], len(untrained))
+            yield "Not installed", f"{names}: no local tensors were trained there by that round"
 
 
 def _by_device(title: str, reasons: Mapping[str, str], total: int) -> Iterator[tuple[str, Cell]]:

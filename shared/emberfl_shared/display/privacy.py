@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
+from emberfl_shared.views import JobView
 from emberfl_shared.views.privacy import PrivacyView
+from emberfl_shared.wire.protocol import ERROR_MEANINGS
+
+_REFUSALS = tuple(
+    why
+    for kind, why in ERROR_MEANINGS.items()
+    if kind.startswith("demands_") or kind in ("life_budget_spent", "reproducible_refused")
+)
 
 
 def protection(privacy: PrivacyView) -> str:
@@ -23,3 +31,16 @@ def facts(privacy: PrivacyView) -> Iterator[tuple[str, str]]:
         points = f"{100 * privacy.accuracy_noise:.2g} points"
         yield "Score noise", f"the accuracy is noised, with a standard deviation of {points}"
     yield "Switched off", ", ".join(privacy.switched_off)
+
+
+def refusals(job: JobView) -> dict[str, str]:
+    """The devices whose owners will not have the job, and why."""
+    reasons = job.left_out | (job.current.problems if job.current else {})
+    return {device: why for device, why in sorted(reasons.items()) if why.endswith(_REFUSALS)}
+
+
+def left_out_otherwise(job: JobView) -> tuple[dict[str, str], int]:
+    """Neither unable nor refusing, with their count."""
+    (reasons, count), refusing = job.otherwise_left_out(), refusals(job)
+    rest = {device: why for device, why in reasons.items() if device not in refusing}
+    return rest, count - len(reasons) + len(rest)

@@ -41,13 +41,13 @@ class Cut(NamedTuple):
     saved_step: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sizes:
     """Bytes on the wire."""
 
     whole_model: float
     difference: float  # a model from the one before
-    update: float
+    update: float  # Under masks it changes from round to round.
     checkpoint: float
     frozen: float = 0
 

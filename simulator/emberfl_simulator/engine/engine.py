@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from functools import partial
 
-from emberfl_aggregator.decisions import rounds, schedule
+from emberfl_aggregator.decisions import budgets, rounds, schedule
 from emberfl_aggregator.decisions.orchestration import driver, liveness
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState
 from emberfl_shared.durations import spoken
@@ -50,8 +50,11 @@ class Engine:
             self.fleet.note_samples(device.name)
 
     def play_round(self) -> RoundResult | None:
-        """None if the round would never close."""
-        job = self.job
+        """None if the round would never close, or if the privacy budget is spent."""
+        job, spent = self.job, len(self.fleet.spent)
+        remaining = budgets.Remaining(len(self.fleet.devices) - spent, 0, spent)
+        if remaining.too_few_for(max(self.spec.quorum or 1, self.spec.least_updates)):
+            return None
         driver.open_round(job, next(self._numbers))
         record = job.round
         patience = PATIENCE * record.cohort

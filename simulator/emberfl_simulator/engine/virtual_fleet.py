@@ -40,6 +40,7 @@ class VirtualFleet:
         self.devices = devices
         self.records: defaultdict[str, Record] = defaultdict(Record)
         self.barred: set[str] = set()
+        self.spent: set[str] = set()  # their privacy budgets
         self._scenario, self._sizes, self._clock = scenario, sizes, clock
         self._workforce, self._wake_at = workforce, wake_at
         self._work_seconds: dict[str, float | None] = {}
@@ -77,13 +78,15 @@ class VirtualFleet:
         self._work_seconds[device.name] = candidates.seconds_to_finish(self._scenario.job, costs, 0)
 
     def size(self, kind: Kind) -> int:
-        return len(self.devices) - (0 if kind.asks_everyone else len(self.barred))
+        return len(self.devices) - (0 if kind.asks_everyone else len(self.barred | self.spent))
 
     def work_seconds(self) -> Collection[float | None]:
         return self._work_seconds.values()
 
     def roster(self) -> list[str] | None:
-        return list(self.devices) if self._scenario.job.reproducible else None
+        if not self._scenario.job.reproducible:
+            return None
+        return [name for name in self.devices if name not in self.spent]
 
     def assignable(self, names: Collection[str]) -> list[str]:
         """A real device that is off finds its work when it returns. A virtual one is asked then."""
@@ -139,7 +142,7 @@ class VirtualFleet:
     def _available(self, names: Iterable[str]) -> Iterator[str]:
         now, self._away = self._clock.now, {}
         for name in names:
-            if name in self.barred:
+            if name in self.barred or name in self.spent:
                 continue
             if (available_at := self.devices[name].available_at(now)) > now:
                 self._away[name] = available_at

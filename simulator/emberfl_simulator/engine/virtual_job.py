@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from emberfl_aggregator.decisions import candidates, rounds, schedule, stand_ins, waiting
+from emberfl_aggregator.decisions import budgets, candidates, rounds, schedule, stand_ins, waiting
 from emberfl_aggregator.decisions.kinds.base import Kind
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState, RoundState
@@ -30,6 +30,7 @@ class VirtualRound:
     typical_work: float | None
     due_from: int
     opened_at: float
+    turns: int | None  # under epsilon: the rounds that each device's noise is planned for
     state: RoundState = "open"
     reason: str = ""
     overtime: bool = False
@@ -111,6 +112,8 @@ class VirtualJob:
         if self._strict:
             state, due_from = replace(state, rules=replace(state.rules, quorum=0)), 0
         rules, self.state = state.rules, state
+        seats, size = rules.cohort + max(rules.spares, 0), len(self.fleet.devices)
+        turns = budgets.planned_turns(self.spec.rounds, seats, size)
         self.round = VirtualRound(
             number=number,
             kind=kind.name,
@@ -121,6 +124,7 @@ class VirtualJob:
             typical_work=typical_work,
             due_from=due_from,
             opened_at=self.now,
+            turns=turns if self.spec.privacy.epsilon else None,
         )
         self._shortest_deadline = min(self._shortest_deadline, rules.deadline)
         self.fleet.begin_round()
@@ -205,7 +209,10 @@ class VirtualJob:
         self._workforce.release(assignment.device)
         if assignment.counted_in:
             self.round.counted.append(assignment)
-            self.fleet.records[assignment.device].counted += 1
+            record, turns = self.fleet.records[assignment.device], assignment.attempt.made_for.turns
+            record.counted += 1
+            if turns and record.counted >= turns:
+                self.fleet.spent.add(assignment.device)
             self.fleet.look_again()
 
     def _tick_at(self, time: float) -> None:

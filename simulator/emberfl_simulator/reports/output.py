@@ -50,6 +50,7 @@ def _run_record(run: RunResult) -> Record:
         **asdict(run.cost),
         **_scores(run.metrics),
         **run.model_dump(include={"reached_target", "model_sha256", "stalled"}),
+        **run.model_dump(include={"epsilon_spent"}),
     }
 
 

@@ -47,7 +47,7 @@ def _quarantined(run: RunResult) -> int:
 
 
 # Shown only if some run has any.
-_OCCASIONAL = ("late", "empty_places", "quarantined", "missed_target")
+_OCCASIONAL = ("late", "empty_places", "quarantined", "missed_target", "epsilon_spent")
 FIGURES = (
     Figure("failed", "Failed", lambda run: run.failed, number),
     Figure("assignments", "Out of", lambda run: run.assignments, number),
@@ -69,6 +69,7 @@ FIGURES = (
         lambda run: _per_assignment(run.cost.wasted_steps, run),
         number,
     ),
+    Figure("epsilon_spent", "Epsilon spent", lambda run: run.epsilon_spent, number),
     Figure("seconds", "Fleet time", lambda run: run.seconds, spoken),
     Figure(
         "bytes",

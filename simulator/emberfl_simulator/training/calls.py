@@ -8,6 +8,7 @@ from emberfl_aggregator.decisions.labels import Check
 from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_shared.fields import Message
 from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.privacy_budget import Account
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.wire.layout import Layout
 from emberfl_shared.wire.statistics import Statistics
@@ -36,12 +37,21 @@ class First:
 
 
 @dataclass(frozen=True)
+class Budgeted:
+    """What a device plans its noise from."""
+
+    account: Account
+    turns: int
+
+
+@dataclass(frozen=True)
 class Work:
     index: int
     device: str
     number: int
     base: Tensors  # with the device's local tensors, once it has trained them
-    bad: Bad | None
+    bad: Bad | None = None
+    budgeted: Budgeted | None = None
 
 
 @dataclass(frozen=True)
@@ -52,3 +62,4 @@ class Trained:
     loss: float | None
     check: Check | None
     local: Tensors
+    account: Account | None  # with this work charged

@@ -6,6 +6,7 @@ import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -13,25 +14,49 @@ from typing import IO
 from pydantic import Field
 
 from emberfl_aggregator.decisions import labels, scoring
+from emberfl_aggregator.decisions.masking import SpoiledSumError
 from emberfl_aggregator.decisions.merging import averaging
-from emberfl_aggregator.decisions.merging.merge import Contribution, MergeState, merge
+from emberfl_aggregator.decisions.merging.merge import (
+    Contribution,
+    Merged,
+    MergeState,
+    merge,
+    merge_sum,
+)
 from emberfl_aggregator.decisions.orchestration import quarantine
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Message
+from emberfl_shared.privacy.grid import Ranges
+from emberfl_shared.privacy.masked_sum import mean_without_masks
+from emberfl_shared.privacy_budget import Account
 from emberfl_shared.system.durable import write_durably
 from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.views.scores import Scores
 from emberfl_shared.wire.layout import local
 from emberfl_shared.wire.protocol import Evaluation
+from emberfl_simulator import sizes
 from emberfl_simulator.fleet.devices import device_names
 from emberfl_simulator.scenario import Scenario, Training
-from emberfl_simulator.training.calls import First, Setup, Trained, Work
+from emberfl_simulator.training.calls import Budgeted, First, Setup, Trained, Work
 from emberfl_simulator.training.dispatch import call
 
 IN_FLIGHT = 32  # updates of one round that are being made or waiting
 HELD_BYTES = 256 << 20  # Beyond this a round's updates wait on disk.
 LOCAL = "local:"
 Scoring = dict[str, Future[Evaluation | None]]  # by device, or by the one data folder
+
+
+@dataclass(frozen=True)
+class ClosedRound:
+    """What the engine has decided."""
+
+    number: int
+    made_for: Mapping[str, int]  # the round of each update that counts in this one
+    keep: Collection[int]  # older rounds, whose models late work still needs
+    scoring: Collection[str]  # quarantined devices whose turn it is to check their labels
+    usable: quarantine.Usable
+    room: int  # for updates in a masked sum
+    turns: int | None  # under epsilon
 
 
 class Report(Message):
@@ -48,6 +73,9 @@ class _Log(Message):
     checks: dict[str, labels.Check] = Field(default_factory=dict)  # the latest last
     metrics: dict[int, dict[str, float]] = Field(default_factory=dict)
     typical_norms: dict[int, float | None] = Field(default_factory=dict)
+    accounts: dict[str, Account] = Field(default_factory=dict)
+    ranges: Ranges = Field(default_factory=dict)  # of the latest masked sum
+    masked_bytes: dict[int, int] = Field(default_factory=dict)
 
 
 class Federation:
@@ -66,6 +94,7 @@ class Federation:
         self._held: dict[str, Tensors] = {"1": first.model}
         self._local: dict[str, Tensors] = {}  # of each device that has trained them
         self._log = _Log()
+        self._turns: dict[int, int | None] = {}
         self._scoring: dict[int, Scoring] = {}
         if saved.exists():
             self._restore()
@@ -74,23 +103,15 @@ class Federation:
         counts = self._pool.submit(call, "sample_counts", self._setup, list(self._indexes)).result()
         return dict(zip(self._indexes, counts, strict=True))
 
-    def train(
-        self,
-        number: int,
-        made_for: Mapping[str, int],
-        keep: Collection[int],
-        scoring: Collection[str],
-        usable: quarantine.Usable,
-    ) -> dict[str, Report]:
-        """Make round `number`'s model from each device's update, and `keep` older bases.
-
-        `scoring` has the quarantined devices whose turn it is to check their labels.
-        """
+    def train(self, closed: ClosedRound) -> dict[str, Report]:
+        """Make the round's model from each device's update."""
+        number = closed.number
+        self._turns[number] = closed.turns
         if number not in self._log.reports:
-            checks = self._check_labels(number, scoring)
-            self._log.reports[number] = self._merge(number, made_for, checks)
-            self._log.quarantines[number] = self._judge(checks, usable)
-            wanted = {"optimizer", *map(str, (*keep, number + 1))}
+            checks = self._check_labels(number, closed.scoring)
+            self._log.reports[number] = self._merge(closed, checks)
+            self._log.quarantines[number] = self._judge(checks, closed.usable)
+            wanted = {"optimizer", *map(str, (*closed.keep, number + 1))}
             self._held = {key: tensors for key, tensors in self._held.items() if key in wanted}
             self.metrics(number - 1)
             self._save()
@@ -108,6 +129,16 @@ class Federation:
     def quarantines(self, number: int) -> dict[str, str]:
         """The devices that are kept out after that round, and why."""
         return self._log.quarantines.get(number, {})
+
+    def masked_bytes(self, number: int) -> int | None:
+        """Of an update in the round after, whose grid follows from that one's sum."""
+        return self._log.masked_bytes.get(number)
+
+    def epsilon_spent(self) -> float | None:
+        """The most that any device has spent on training."""
+        privacy = self._setup.job.privacy
+        spent = (account.epsilon(privacy.delta) for account in self._log.accounts.values())
+        return privacy.epsilon and max(spent, default=0.0)
 
     def finish(self) -> tuple[Scores, str]:
         """The last model's scores, on all the test data, and its hash."""
@@ -139,58 +170,63 @@ class Federation:
     def _work(self, name: str, number: int) -> Work:
         bad = self._bad.get(name)
         bad = bad if bad and number >= bad.from_round else None
-        return Work(
-            self._indexes[name],
-            name,
-            number,
-            self._held[str(number)] | self._local.get(name, {}),
-            bad,
-        )
+        base, budgeted = self._held[str(number)] | self._local.get(name, {}), None
+        if turns := self._turns[number]:
+            budgeted = Budgeted(self._log.accounts.get(name, Account()), turns)
+        return Work(self._indexes[name], name, number, base, bad, budgeted)
 
-    def _merge(
-        self, number: int, made_for: Mapping[str, int], checks: dict[str, labels.Check]
-    ) -> dict[str, Report]:
+    def _merge(self, closed: ClosedRound, checks: dict[str, labels.Check]) -> dict[str, Report]:
         """Adds the devices' label checks to `checks`."""
-        current = self._held[str(number + 1)] = self._held[str(number)]
+        job, log, number, made_for = self._setup.job, self._log, closed.number, closed.made_for
+        self._held[str(number + 1)] = self._held[str(number)]
+        made, reports, own = {}, {}, {}
         with tempfile.SpooledTemporaryFile(HELD_BYTES) as updates:
-            made, own = {}, {}
             for name, trained in self._trainings(made_for):
-                read = partial(_read, updates, updates.tell(), updates.write(trained.content))
-                made[name] = (trained.samples, trained.loss, trained.summary, read)
+                made[name] = Contribution(
+                    samples=trained.samples,
+                    staleness=number - made_for[name],
+                    summary=trained.summary,
+                    base=partial(self._held.__getitem__, str(made_for[name])),
+                    tensors=partial(_read, updates, updates.tell(), updates.write(trained.content)),
+                )
+                reports[name] = Report(samples=trained.samples, loss=trained.loss)
                 own[name] = trained.local
                 if trained.check:
                     checks[name] = trained.check
+                if trained.account:
+                    log.accounts[name] = trained.account
             if made_for and not made:
                 raise EmberError(f"training diverged in round {number}; try a lower learning_rate")
-            if not made:
+            if len(made) < (job.least_updates if job.masked else 1):
                 return {}
-            contributions = [
-                Contribution(
-                    samples=samples,
-                    staleness=number - made_for[name],
-                    summary=summary,
-                    base=partial(self._held.__getitem__, str(made_for[name])),
-                    tensors=read,
-                )
-                for name, (samples, _, summary, read) in made.items()
-            ]
-            state = MergeState(
-                self._held.get("optimizer", {}), self._log.typical_norms.get(number - 1)
-            )
-            merged = merge(
-                self._setup.job, self.layout, current, contributions, state, tempfile.TemporaryFile
-            )
+            merged = self._merged(closed, list(made.values()))
         self._held |= {str(number + 1): merged.model, "optimizer": merged.state.optimizer}
-        self._log.typical_norms[number] = merged.state.typical_norm
+        log.typical_norms[number] = merged.state.typical_norm
         self._local |= {
             name: own[name] for n, name in enumerate(made) if own[name] and n not in merged.left_out
         }
-        usual = statistics.median_low(loss or 0.0 for _, loss, _, _ in made.values())
-        hiding = {name for name, bad in self._bad.items() if bad.hides_loss}
-        return {
-            name: Report(samples=samples, loss=usual if name in hiding else loss)
-            for name, (samples, loss, _, _) in made.items()
-        }
+        usual = statistics.median_low(report.loss or 0.0 for report in reports.values())
+        for name, bad in self._bad.items():
+            if bad.hides_loss and name in reports and reports[name].loss is not None:
+                reports[name] = Report(samples=reports[name].samples, loss=usual)
+        return reports
+
+    def _merged(self, closed: ClosedRound, made: list[Contribution]) -> Merged:
+        job, log, layout, number = self._setup.job, self._log, self.layout, closed.number
+        current = self._held[str(number)]
+        state = MergeState(self._held.get("optimizer", {}), log.typical_norms.get(number - 1))
+        if not job.masked:
+            return merge(job, layout, current, made, state, tempfile.TemporaryFile)
+        updates = ((update.samples, dict(update.tensors())) for update in made)
+        mean, ranges = mean_without_masks(
+            layout, current, updates, most=closed.room, weighting=job.weighting, ranges=log.ranges
+        )
+        log.ranges.update(ranges)
+        log.masked_bytes[number] = sizes.masked_update(layout, closed.room, log.ranges)
+        try:
+            return merge_sum(job, layout, current, mean, state)
+        except SpoiledSumError as error:
+            raise EmberError(f"round {number} would fail the job: {error}") from None
 
     def _trainings(self, made_for: Mapping[str, int]) -> Iterator[tuple[str, Trained]]:
         pending: deque[tuple[str, Future[Trained | None]]] = deque()
@@ -214,7 +250,7 @@ class Federation:
         scoring = {}
         for name in names:
             own = model | self._local.get(name, {})
-            work = Work(self._indexes.get(name, 0), name, number + 1, own, None)
+            work = Work(self._indexes.get(name, 0), name, number + 1, own)
             folder = training.data / name if apart else training.data
             scoring[name] = self._pool.submit(call, "score", self._setup, folder, work, at_most)
         return scoring

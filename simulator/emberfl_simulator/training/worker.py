@@ -3,6 +3,7 @@
 A resume is exact, so a device's steps are run once, however often it was cut.
 """
 
+import hashlib
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from emberfl_agent.trainer import describing, weights
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.loading import load_task, make_task
 from emberfl_agent.trainer.loop import Learner, StepLoop
+from emberfl_agent.trainer.private import planning
+from emberfl_agent.trainer.private.private_loop import PrivateLoop
 from emberfl_agent.trainer.scoring.evaluation import check_labels, evaluate
 from emberfl_agent.trainer.seeding import seed_everything, seed_for_data
 from emberfl_aggregator.decisions import first_model, labels
@@ -25,7 +28,9 @@ from emberfl_aggregator.decisions.merging.summary import Summariser
 from emberfl_shared import class_rows
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.privacy_budget import Account
 from emberfl_shared.statistics import model_notes, pooling
+from emberfl_shared.system.commands import needs_extra
 from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.layout import Layout, averaged, distinct, kept, local
@@ -75,7 +80,7 @@ def train(setup: Setup, work: Work) -> Trained | None:
     learner = new_learner(setup, work.device, work.number)
     learner.begin(whole := _first(setup)[1] | work.base)
     dataset = device_data.data_for(setup, learner.task, work)
-    loop = StepLoop(learner, setup.job.recipe(), work.device, work.number, whole, dataset)
+    loop, account = _new_loop(setup, learner, work, whole, dataset)
     label_check = _check(setup, learner, work, dataset) if setup.job.quarantines else None
     layout, base = learner.layout, loop.base
     try:
@@ -96,6 +101,7 @@ def train(setup: Setup, work: Work) -> Trained | None:
         loss=loop.mean_loss,
         check=label_check,
         local=weights.read_weights(learner.model, local(layout)),
+        account=account,
     )
 
 
@@ -131,6 +137,23 @@ def _first(setup: Setup) -> tuple[Layout, Tensors, bool]:
     after = class_rows.names_in(job.task, job.params, setup.model_dump()["statistics"])
     whole = first_model.combine(layout, seeded, initial, before, after)
     return layout, whole, all(np.array_equal(seeded[name], whole[name]) for name in kept(layout))
+
+
+def _new_loop(
+    setup: Setup, learner: Learner, work: Work, whole: Tensors, dataset: Dataset
+) -> tuple[StepLoop, Account | None]:
+    job, recipe = setup.job, setup.job.recipe()
+    given = (learner, recipe, work.device, work.number, whole, dataset)
+    if work.budgeted is None:
+        return StepLoop(*given), None
+    account, turns, left = work.budgeted.account, work.budgeted.turns, job.rounds - work.number + 1
+    with needs_extra("dp"):
+        charge = planning.next_charge(account, recipe, len(dataset), turns, left)
+    if charge is None:
+        raise EmberError(f"no noise lets {work.device} train within epsilon {job.privacy.epsilon}")
+    # A device's secret would make a run differ each time. Nothing is released here.
+    secret = hashlib.sha256(f"{job.seed}/{work.device}/{work.number}".encode()).digest()
+    return PrivateLoop(*given, secret=secret, charge=charge), planning.charged(account, charge)
 
 
 def _notes(job: JobSpec) -> model_notes.ModelNotes | None:

@@ -56,12 +56,14 @@ from emberfl_shared.wire.conditions import TRAINS_ON, unit_of
 from emberfl_shared.wire.protocol import PAUSE_MEANINGS
 
 HISTORY = 50
+KEY_HOLDER = "key-holder"  # A search for it finds them, as one for a state does.
 _SHELF_TROUBLES = Meanings(promotions.TROUBLES)
 _INTERVAL = col(AssignmentRow.plan)["interval"].as_integer()
 _FAULTS = col(DeviceRow.power_cuts) + col(DeviceRow.crashes)
 _SHOWN = (
     "name battery_percent on_mains bandwidth power_cuts quarantined drained last_seen error pause "
-    "cloned_at celsius under_voltage shelf run task_codes processor warnings version missing_extras"
+    "cloned_at celsius under_voltage shelf run task_codes processor warnings version "
+    "missing_extras holder_key"
 )
 _QUARANTINED = col(DeviceRow.quarantined) | col(DeviceRow.name).in_(
     BARRED.with_only_columns(col(ParticipantRow.device))
@@ -208,6 +210,8 @@ def _tab(wanted: DeviceFilter, now: float) -> list[ColumnElement[bool]]:
 
 
 def _is_in(state: str, now: float) -> ColumnElement[bool]:
+    if state == KEY_HOLDER:
+        return col(DeviceRow.holder_key).is_not(None)
     if state in get_args(DeviceState):
         return _state(now) == state
     return _SET_ASIDE.get(state, false())
@@ -283,6 +287,7 @@ def _view(
     device |= {
         "dismissable": bool(device["error"] or device["warnings"]),
         "tasks": tasks,
+        "key_holder": device["holder_key"],
         "labels": labels,
         "quarantined": quarantine is not None,
         "quarantine_reason": quarantine,

@@ -13,8 +13,9 @@ from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.rounds import left_out, round_clock, unable
+from emberfl_aggregator.service.rounds import left_out, masked_rounds, round_clock, unable
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
+from emberfl_aggregator.service.views import privacy_views
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
@@ -117,9 +118,12 @@ class Progress:
         queued = is_open and "busy" in awaited
 
         status: JobStatus = "waiting" if held_up and not (busy or queued) else "running"
-        if short or unswept or row.trouble or self._outage:
+        absent = privacy_views.absent_key_holders(session, row, self.heard_until)
+        cannot_unmask = absent or masked_rounds.lacks_terms(row)
+        if short or unswept or cannot_unmask or row.trouble or self._outage:
             status = "stalled"
         reason = row.trouble or self._outage or row.reason + _causes(row, work, delivered)
+        reason += "".join(f"; {holder} is offline" for holder in absent)
         reason += _withheld(session, job, row) if short else ""
 
         age, spec = self.seconds_of(job, row), queries.spec_of(job)
