@@ -153,7 +153,7 @@ class Connection:
 
 def route(*segments: str | int) -> str:
     """A path in which each name stays one segment. No other text can name anything."""
-    for segment in map(str, segments):
+    for segment in (segment for segment in segments if isinstance(segment, str)):
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", segment):
             raise RefusedError(f"nothing is named {segment[:100]!r}", 404)
     return "".join(f"/{segment}" for segment in segments)

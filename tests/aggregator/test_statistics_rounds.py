@@ -13,8 +13,8 @@ from emberfl_shared.wire.capabilities import Capabilities
 from tests.support.scripted import ok, weights
 
 
-def join(server, *names):
-    devices = server.join(*names)
+def join(server, *names, task="task"):
+    devices = server.join(*names, task=task)
     for device in devices:
         device.capabilities = Capabilities(version="0.3.0", can=CAN)
         device.check_in()

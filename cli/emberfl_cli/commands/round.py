@@ -10,7 +10,7 @@ from emberfl_cli.render import console, rounds
 from emberfl_shared.system.commands import json_option
 from emberfl_shared.views import RoundDetail
 
-number_argument = click.argument("number", type=click.IntRange(0), required=False)
+number_argument = click.argument("number", type=click.IntRange(-1), required=False)
 
 
 @click.group("round")

@@ -1,0 +1,76 @@
+"""`emberfl data`, `evaluate` and `job init --from-fleet`, with scripted devices."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import tomli
+
+from emberfl_shared.statistics import counting
+from emberfl_shared.tensors import to_safetensors
+from tests.aggregator.test_statistics_rounds import describe, join
+from tests.support.fleet import wait_for
+from tests.support.scripted import ok, weights
+from tests.support.visitor import Visitor
+
+HOSTILE = 'x\x1b[2J\nrounds = 1 "'
+
+
+def answered(server, answer, *arguments, status=0):
+    with ThreadPoolExecutor() as background:
+        asked = background.submit(server.emberfl, *arguments, status=status)
+        wait_for(lambda: asked.done() or server.devices[0].assignment())
+        answer(server.devices[0])
+        server.settle()
+        return asked.result().output
+
+
+def send_table(device):
+    fault, mode, serial, temp = map(counting.ColumnCounter, ("fault", "mode", "serial", "temp"))
+    fault.add_labels(Counter(leak=10, none=30))
+    mode.add_labels(Counter({'a "b"': 20, "c": 20}))
+    serial.add_labels(Counter(map(str, range(40))))
+    temp.add_numbers(np.tile([19.0, 21.0], 20))
+    report = counting.report(40, [fault, mode, serial, temp], 10).model_dump() | {"surveys": 1}
+    report["columns"][2]["name"] = HOSTILE
+    ok(device.put(device.assignment(), "result", report=report))
+
+
+def test_a_job_is_written_from_the_fleet_and_its_names_stay_text(served, tmp_path):
+    join(served, "a", task="table")
+    init = ("job", "init", job := tmp_path / "job.toml", "--task", "table", "--from-fleet")
+    assert "did you mean 'fault'" in answered(
+        served, send_table, *init, "--label", "falt", status=1
+    )
+    assert "\x1b" not in answered(served, send_table, *init, "--drop", "Temp") + job.read_text()
+    written = tomli.loads(job.read_text())
+    assert (written["rounds"], written["devices_per_round"]) == (20, 1)
+    assert written["params"] == {
+        "label": "fault",
+        "classes": ["leak", "none"],
+        "categories": {"mode": ['a "b"', "c"]},
+    }
+
+
+def test_a_file_that_lacks_a_tensor_is_not_scored(served, tmp_path):
+    join(served, "a")
+    (file := tmp_path / "model.safetensors").write_bytes(to_safetensors(weights()))
+
+    def build(device):
+        ok(device.initialize(weights() | {"head": np.zeros(2, np.float32)}, {}))
+
+    assert "lacks the tensor 'head'" in answered(served, build, "evaluate", file, status=1)
+    assert "no file" in served.emberfl("evaluate", tmp_path / "typo", status=1).output
+
+
+def test_a_job_can_be_looked_at_in_its_round_of_statistics(served):
+    (device,) = join(served, "a")
+    ok(served.submit(statistics=True))
+    visitor = Visitor(served.http.app).log_in()
+    assert "statistics" in served.emberfl("job", "show", "job").output.lower()
+    assert "statistics" in served.emberfl("round", "show", "job").output.lower()
+    for page in ("/", "/jobs/job", "/jobs/job/rounds/-1"):
+        assert "statistics" in ok(visitor.get(page)).text.lower()
+    describe(device, 7)
+    served.settle()
+    assert served.json("data", "--job", "job")["columns"]["x"]["mean"] == 7
