@@ -12,21 +12,19 @@ from emberfl_shared.tensors import from_safetensors
 from emberfl_shared.wire.capabilities import LASTING_STORAGE, Capabilities
 from emberfl_shared.wire.job_updates import AcceptedUpdate, JobUpdates
 from emberfl_shared.wire.promotion_parts import PromotionParts
-from tests.support.scripted import PLAIN, Scripted, ok, weights
-from tests.support.servers import chosen_urls
+from tests.support import bases
+from tests.support.scripted import PLAIN, ok, weights
 
 NEW = Capabilities(version="0.3.0", can=[*CAN, LASTING_STORAGE])
 MODEL = weights() | {"other": np.arange(5000, dtype=np.float32)}
 
 
 @pytest.fixture
-def server(tmp_path):
-    server = Scripted(tmp_path / "state", **chosen_urls())
+def pair(server):
     for device in server.join("a", "b"):
         device.capabilities = NEW
         device.check_in()
-    yield server
-    server.aggregator.database.close()
+    return server.devices[:2]
 
 
 def told(device, job="job", **query):
@@ -67,8 +65,8 @@ def test_a_lineage_is_what_a_walk_back_through_the_rollbacks_finds(seed):
         assert found == counted.get(at)
 
 
-def test_only_an_update_that_a_closed_round_counted_is_accepted(server):
-    a, b = server.devices
+def test_only_an_update_that_a_closed_round_counted_is_accepted(server, pair):
+    a, b = pair
     server.start(rounds=4, quorum=1, **PLAIN)
     first = deliver(a, 1)
     assert told(a).start.accepted is None and told(a).undecided == [first.assignment]
@@ -84,8 +82,8 @@ def test_only_an_update_that_a_closed_round_counted_is_accepted(server):
     assert told(a, "gone") == JobUpdates()
 
 
-def test_states_follow_rollbacks_and_stay_only_while_a_model_can_use_them(server):
-    a, _ = server.devices
+def test_states_follow_rollbacks_and_stay_only_while_a_model_can_use_them(server, pair):
+    a, _ = pair
     server.start(MODEL, {"other": "local"}, rounds=5, keep_models=2, guard=False)
     assert not told(a).start.personalised
     first = train(server, 1)
@@ -104,8 +102,8 @@ def test_states_follow_rollbacks_and_stay_only_while_a_model_can_use_them(server
 
 
 @pytest.mark.slow
-def test_they_carry_over_and_stay_until_the_later_job_has_its_own(server):
-    a, _ = server.devices
+def test_they_carry_over_and_stay_until_the_later_job_has_its_own(server, pair):
+    a, _ = pair
     server.start(MODEL, {"other": "local"}, rounds=4, keep_models=2, **PLAIN)
     first = train(server, 1)
     ok(server.call("POST", "/jobs/job/pause"))
@@ -125,7 +123,7 @@ def test_they_carry_over_and_stay_until_the_later_job_has_its_own(server):
     assert parts(a, "later").local_from == own and first not in told(a).kept
 
 
-def test_an_untrained_device_is_told_so_and_an_older_agent_is_offered_nothing(server):
+def test_an_untrained_device_is_told_so_and_an_older_agent_is_offered_nothing(server, pair):
     server.start(MODEL, {"other": "local"}, **PLAIN)
     train(server, 1)
     promote(server)
@@ -135,10 +133,11 @@ def test_an_untrained_device_is_told_so_and_an_older_agent_is_offered_nothing(se
     assert parts(late).local_from is None
     late.check_in(shelf={"error": "untrained"})
     assert "has not trained its local_tensors" in server.fleet()["late"]["error"]
+    assert server.job()["promoted"]["untrained"] == ["late"]
 
 
-def test_a_promotion_sends_what_changed_and_counts_as_traffic(server):
-    a, _ = server.devices
+def test_a_promotion_sends_what_changed_and_counts_as_traffic(server, pair):
+    a, _ = pair
     server.start(MODEL, {"other": "frozen"}, **PLAIN)
     train(server, 1)
     view, (old,) = promote(server), server.join("old")
@@ -168,3 +167,17 @@ def test_a_promotion_sends_what_changed_and_counts_as_traffic(server):
     assert server.fleet()["old"]["models_awaited"] == {}
     (stranger,) = server.join("stranger", task="another")
     assert stranger.call("GET", "/jobs/job/promotion/frozen").status_code == 404
+
+
+def test_a_promotion_does_not_wait_for_the_base_but_an_older_agent_does(server):
+    (holder,) = bases.joined(server, "holder")
+    bases.begin(server, holder)
+    assert promote(server)["in_parts"] and holder.check_in().promotions
+    (old,) = server.join("old")
+    assert holder.call("GET", "/jobs/job/promotion/frozen").status_code == 404
+    assert not old.check_in().promotions
+    ok(holder.send_base())
+    server.settle()
+    (whole,) = old.check_in().promotions
+    content = ok(old.call("GET", f"/promotions/{whole.sha256}")).content
+    assert content == ok(server.call("GET", "/jobs/job/model")).content

@@ -12,6 +12,7 @@ from emberfl_cli.local import LocalAgent
 from emberfl_shared.tensors import from_safetensors, to_safetensors
 from tests.support import personal
 from tests.support.fleet import Fleet, events, wait_for
+from tests.support.masked_fleet import SECURE, add_key_holder
 from tests.support.released import released_environment
 from tests.support.samples import write_samples
 from tests.support.warm import WarmAgent
@@ -119,6 +120,17 @@ def test_a_rollback_and_cuts_and_a_base_that_no_device_can_build(tmp_path):
         assert steps == {2: 20, rolled: 10, 5: 10 * (6 - rolled)}
         assert np.array_equal(model["base.weight"], given["base.weight"])
         assert np.array_equal(exported(fleet, "job")["head.weight"], given["head.weight"])
+
+
+@pytest.mark.long
+def test_they_last_under_secure_aggregation(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        a, *_ = (add(fleet, name) for name in "abc")
+        add_key_holder(fleet)
+        fleet.submit(task="personal", rounds=2, steps=10, **SECURE)
+        assert fleet.finish().evaluation.metrics["accuracy"] > 0
+        fleet.client.promote("job")
+        assert installed(fleet, a, "job", 2)["norm.num_batches_tracked"] == 20
 
 
 @pytest.mark.long

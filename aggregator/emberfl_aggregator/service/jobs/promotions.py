@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import String, cast
 from sqlmodel import Session, col, select
@@ -45,6 +45,12 @@ TROUBLES = {
 }
 
 
+class _Holders(NamedTuple):
+    holding: list[str]
+    lacking: list[str]
+    untrained: list[str]  # those of the lacking that say so
+
+
 def promote(aggregator: Aggregator, actor: Actor, name: str, round_number: int | None) -> None:
     subject = on_job(name, minds_rounds=round_number is None)
     with aggregator.database.read() as session:  # By a repeat, its model may be old or gone.
@@ -68,7 +74,7 @@ def promote(aggregator: Aggregator, actor: Actor, name: str, round_number: int |
     with act(
         aggregator, actor, replace(subject, number=number), "model_promoted", story, number
     ) as tx:
-        tx.wake.update(_holders(tx.session, tx.session.merge(row))[1])
+        tx.wake.update(_holders(tx.session, tx.session.merge(row)).lacking)
 
 
 def offer_whole_files(aggregator: Aggregator) -> None:
@@ -83,7 +89,7 @@ def offer_whole_files(aggregator: Aggregator) -> None:
             with aggregator.transaction() as tx:
                 if (row := tx.session.get_one(PromotionRow, job.name)).sha256 == seen.sha256:
                     row.whole_sha256, row.whole_size = sha256, size
-                    tx.wake.update(_holders(tx.session, row)[1])
+                    tx.wake.update(_holders(tx.session, row).lacking)
 
 
 def whole_file(aggregator: Aggregator, job: JobRow, row: PromotionRow) -> Spliced:
@@ -111,7 +117,7 @@ def key_of(row: PromotionRow) -> str:
 def show(aggregator: Aggregator, name: str) -> PromotionView:
     with aggregator.database.read() as session:
         row = session.get_one(PromotionRow, name)
-        holding, lacking = _holders(session, row)
+        holding, lacking, _ = _holders(session, row)
         return PromotionView(
             **dict(_as_whole(row) or as_stored(row)), held_by=holding, awaited_by=lacking
         )
@@ -120,13 +126,14 @@ def show(aggregator: Aggregator, name: str) -> PromotionView:
 def of_job(session: Session, job: str) -> Promoted | None:
     if (row := session.get(PromotionRow, job)) is None:
         return None
-    holding, lacking = _holders(session, row)
+    holding, lacking, untrained = _holders(session, row)
     return Promoted(
         round=row.round,
         held_by=holding[:MOST_NAMED],
         held_count=len(holding),
         awaited_by=lacking[:MOST_NAMED],
         awaited_count=len(lacking),
+        untrained=untrained[:MOST_NAMED] if session.get_one(JobRow, job).local_start else [],
     )
 
 
@@ -182,11 +189,17 @@ def _measure_whole(
     return sha256_of(whole.stream()), whole.length
 
 
-def _holders(session: Session, row: PromotionRow) -> tuple[list[str], list[str]]:
-    """Those that hold it, and those that are to. A fleet has few different shelves to parse."""
+def _holders(session: Session, row: PromotionRow) -> _Holders:
+    """A fleet has few different shelves to parse."""
     targeted = queries.targeted(row.task, row.target).where(~col(DeviceRow.revoked))
     with_shelves = targeted.add_columns(cast(col(DeviceRow.shelf), String))
-    shelves: dict[str, str] = dict(session.connection().execute(with_shelves).all())
-    full = {shelf for shelf in set(shelves.values()) if is_held(row, json.loads(shelf))}
-    names = sorted(shelves, key=natural)
-    return [n for n in names if shelves[n] in full], [n for n in names if shelves[n] not in full]
+    texts: dict[str, str] = dict(session.connection().execute(with_shelves).all())
+    shelves = {text: json.loads(text) for text in set(texts.values())}
+    full = {text for text, shelf in shelves.items() if is_held(row, shelf)}
+    names = sorted(texts, key=natural)
+    lacking = [name for name in names if texts[name] not in full]
+    return _Holders(
+        [name for name in names if texts[name] in full],
+        lacking,
+        [name for name in lacking if shelves[texts[name]].get("error") == "untrained"],
+    )
