@@ -51,6 +51,7 @@ def test_each_point_is_read_once_as_the_job_goes_on(served, two_rounds, tmp_path
     assert seen["cost/bytes_up"] == [(r["number"], r["bytes_up"]) for r in served.job()["rounds"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [tensorboard_log.NOTE, tensorboard_log.PREFIX + "*0"])
 def test_a_cut_or_a_deleted_file_is_made_good(served, two_rounds, tmp_path, lost):
     served.emberfl("tensorboard", "job", "--logdir", tmp_path)

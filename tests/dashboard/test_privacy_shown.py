@@ -23,6 +23,7 @@ def shown(served):
     return check
 
 
+@pytest.mark.slow
 def test_a_key_holder_is_named_and_awaited(served, shown):
     devices, holder = join_masking(served, "a", "b", "c"), join_holder(served, "vault")
     served.start(rounds=2, **SECURE)

@@ -61,9 +61,7 @@ def test_they_agree_with_every_later_hook_and_setting(fleet, tmp_path):
     job |= {"epochs": 1, "batch_size": 8, "statistics": True}
     job |= {"privacy": {"secure_aggregation": True}}
     fleet.client.submit(JobSpec(name="job", **job))
-    virtual, real = (
-        simulated(tmp_path, job, {"count": 3, "step_time": 0.1}, source=source),
-        fleet.finish(),
-    )
+    virtual = simulated(tmp_path, job, {"count": 3, "step_time": 0.1}, source=source)
+    real = fleet.finish()
     assert virtual.model_sha256 == real.rounds[-1].model_sha256
     assert virtual.metrics == pytest.approx(real.metrics)

@@ -61,6 +61,7 @@ def test_a_frozen_base_is_fetched_once_by_those_that_cannot_build_it():
     assert faults and bases == pytest.approx(10 + faults)
 
 
+@pytest.mark.slow
 def test_a_base_from_initial_weights_is_measured(train, tmp_path):
     weights = tmp_path / "base.safetensors"
     weights.write_bytes(to_safetensors({"1.bias": np.ones(2, np.float32)}))
@@ -84,6 +85,7 @@ def test_local_tensors_last_through_a_stop_and_are_scored_on_their_own_classes(t
     assert train("Personal", **job) == personal
 
 
+@pytest.mark.slow
 def test_a_device_that_has_not_trained_its_local_tensors_is_not_scored(train):
     run = train("Everything", "dirichlet", steps=2, rounds=1, devices_per_round=2)
     assert sorted(run.evaluation.devices) == run.rounds[0].delivered
@@ -106,6 +108,7 @@ def test_every_test_sample_goes_to_one_device_that_trains_on_its_class(seed):
         assert set(test_labels[own]) <= {*labels[share], 5}
 
 
+@pytest.mark.slow
 def test_statistics_are_pooled_first_or_carried_by_initial_weights(train, tmp_path):
     assert train("Normalised", "shards", steps=2, statistics=True).rounds[-1].loss < 10
     with pytest.raises(EmberError, match="statistics = true"):

@@ -15,6 +15,7 @@ def stop():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_masks_change_the_bytes_and_not_the_scores(train):  # noqa: F811
     plain, masked = train("Tiny", steps=5), train("Tiny", steps=5, privacy=MASKS)
     assert masked.metrics == pytest.approx(plain.metrics, abs=1e-4)

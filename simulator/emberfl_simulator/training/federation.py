@@ -13,7 +13,7 @@ from typing import IO
 
 from pydantic import Field
 
-from emberfl_aggregator.decisions import labels, scoring
+from emberfl_aggregator.decisions import labels
 from emberfl_aggregator.decisions.masking import SpoiledSumError
 from emberfl_aggregator.decisions.merging import averaging
 from emberfl_aggregator.decisions.merging.merge import (
@@ -33,17 +33,16 @@ from emberfl_shared.system.durable import write_durably
 from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.views.scores import Scores
 from emberfl_shared.wire.layout import local
-from emberfl_shared.wire.protocol import Evaluation
 from emberfl_simulator import sizes
 from emberfl_simulator.fleet.devices import device_names
 from emberfl_simulator.scenario import Scenario, Training
 from emberfl_simulator.training.calls import Budgeted, First, Setup, Trained, Work
 from emberfl_simulator.training.dispatch import call
+from emberfl_simulator.training.scorer import Pending, Scorer
 
 IN_FLIGHT = 32  # updates of one round that are being made or waiting
 HELD_BYTES = 256 << 20  # Beyond this a round's updates wait on disk.
 LOCAL = "local:"
-Scoring = dict[str, Future[Evaluation | None]]  # by device, or by the one data folder
 
 
 @dataclass(frozen=True)
@@ -93,9 +92,10 @@ class Federation:
         # The model that each round starts from, and under "optimizer" that one's state.
         self._held: dict[str, Tensors] = {"1": first.model}
         self._local: dict[str, Tensors] = {}  # of each device that has trained them
+        self._scorer = Scorer(self._setup, pool, names, personal=bool(local(self.layout)))
         self._log = _Log()
         self._turns: dict[int, int | None] = {}
-        self._scoring: dict[int, Scoring] = {}
+        self._scoring: dict[int, Pending] = {}
         if saved.exists():
             self._restore()
 
@@ -123,7 +123,8 @@ class Federation:
 
     def metrics(self, number: int) -> dict[str, float]:
         if number in self._scoring:
-            self._log.metrics[number] = self._pooled(number, self._scoring.pop(number)).metrics
+            scores = self._scorer.pooled(number, self._scoring.pop(number))
+            self._log.metrics[number] = scores.metrics
         return self._log.metrics.get(number, {})
 
     def quarantines(self, number: int) -> dict[str, str]:
@@ -143,9 +144,8 @@ class Federation:
     def finish(self) -> tuple[Scores, str]:
         """The last model's scores, on all the test data, and its hash."""
         last = max(self._log.reports, default=0)
-        scores = self._pooled(
-            last, self._score(last, None) if self._setup.job.final_evaluation else {}
-        )
+        pending = self._score(last, None) if self._setup.job.final_evaluation else {}
+        scores = self._scorer.pooled(last, pending)
         return scores, hashlib.sha256(to_safetensors(self._held[str(last + 1)])).hexdigest()
 
     def _check_labels(self, number: int, names: Collection[str]) -> dict[str, labels.Check]:
@@ -240,29 +240,8 @@ class Federation:
             if trained := future.result():
                 yield name, trained
 
-    def _score(self, number: int, at_most: int | None) -> Scoring:
-        """Each device scores if it has a folder or local tensors of its own."""
-        training, model = self._setup.training, self._held[str(number + 1)]
-        apart, names = training.split == "folders", self._scorers()
-        if local(self.layout) and number:
-            names = [name for name in names if name in self._local]
-        at_most = at_most and max(1, at_most // max(len(names), 1))
-        scoring = {}
-        for name in names:
-            own = model | self._local.get(name, {})
-            work = Work(self._indexes.get(name, 0), name, number + 1, own)
-            folder = training.data / name if apart else training.data
-            scoring[name] = self._pool.submit(call, "score", self._setup, folder, work, at_most)
-        return scoring
-
-    def _scorers(self) -> list[str]:
-        training = self._setup.training
-        each = training.split == "folders" or local(self.layout)
-        return list(self._indexes) if each else [training.data.name]
-
-    def _pooled(self, number: int, pending: Scoring) -> Scores:
-        scored = {name: evaluation for name, one in pending.items() if (evaluation := one.result())}
-        return scoring.score(number, scored, self._scorers())
+    def _score(self, number: int, at_most: int | None) -> Pending:
+        return self._scorer.begin(number, self._held[str(number + 1)], self._local, at_most)
 
     def _save(self) -> None:
         every = self._held | {LOCAL + name: tensors for name, tensors in self._local.items()}
