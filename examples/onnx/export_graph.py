@@ -9,11 +9,11 @@ from pathlib import Path
 import onnx
 import torch
 
-from emberfl_agent.task import Context
+from emberfl_agent import Context
 from emberfl_agent.trainer.loading import load_task, make_task
 from emberfl_shared.job_spec import JobSpec
-from emberfl_shared.settings_file import read_settings
-from emberfl_shared.statistics import model_notes
+from emberfl_shared.settings_file import read_toml
+from emberfl_shared.statistics.model_notes import read as read_notes
 
 
 def export_graph(model, shape, path):
@@ -42,8 +42,8 @@ if __name__ == "__main__":
     parser.add_argument("--task", metavar="FILE.py:Class", help="for a task of your own")
     parser.add_argument("--model", type=argparse.FileType("rb"), help="one with the statistics")
     given = parser.parse_args()
-    job = read_settings(JobSpec, given.job)
-    notes = given.model and model_notes.read(given.model)
+    job = JobSpec(**read_toml(given.job))
+    notes = given.model and read_notes(given.model)
     if job.statistics and not notes:
         parser.error("the job has statistics; give --model a file from `emberfl job export`")
     context = Context(statistics=notes.statistics) if notes else Context()

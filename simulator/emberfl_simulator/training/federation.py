@@ -202,9 +202,7 @@ class Federation:
             merged = self._merged(closed, list(made.values()))
         self._held |= {str(number + 1): merged.model, "optimizer": merged.state.optimizer}
         log.typical_norms[number] = merged.state.typical_norm
-        self._local |= {
-            name: own[name] for n, name in enumerate(made) if own[name] and n not in merged.left_out
-        }
+        self._local |= {name: tensors for name, tensors in own.items() if tensors}
         usual = statistics.median_low(report.loss or 0.0 for report in reports.values())
         for name, bad in self._bad.items():
             if bad.hides_loss and name in reports and reports[name].loss is not None:
