@@ -4,6 +4,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 import tomli
 
 from emberfl_shared.statistics import counting
@@ -12,6 +13,8 @@ from tests.aggregator.test_statistics_rounds import describe, join
 from tests.support.fleet import wait_for
 from tests.support.scripted import ok, weights
 from tests.support.visitor import Visitor
+
+pytestmark = pytest.mark.slow
 
 HOSTILE = 'x\x1b[2J\nrounds = 1 "'
 
@@ -68,7 +71,7 @@ def test_a_job_can_be_looked_at_in_its_round_of_statistics(served):
     ok(served.submit(statistics=True))
     visitor = Visitor(served.http.app).log_in()
     assert "statistics" in served.emberfl("job", "show", "job").output.lower()
-    assert "statistics" in served.emberfl("round", "show", "job").output.lower()
+    assert served.json("round", "show", "job")["kind"] == "describe"
     for page in ("/", "/jobs/job", "/jobs/job/rounds/-1"):
         assert "statistics" in ok(visitor.get(page)).text.lower()
     describe(device, 7)

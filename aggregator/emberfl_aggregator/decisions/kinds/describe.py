@@ -41,15 +41,15 @@ class Describe(Kind):
         reports = {d.device: d.result.report for d in deliveries if d.result.report}
         if not reports and inputs.spec.only:
             return Outcome()
-        return _outcome(inputs.spec, pooling.add(reports.values()), reports)
+        return outcome(inputs.spec, pooling.add(reports.values()), reports)
 
     def close_sum(self, inputs: Inputs, totals: Totals) -> Outcome:
         if totals.report is None:
             raise EmberError(f"the devices' reports have over {MAX_COLUMNS:,} columns between them")
-        return _outcome(inputs.spec, totals.report, {})
+        return outcome(inputs.spec, totals.report, {})
 
 
-def _outcome(spec: JobSpec, total: DataReport, reports: Mapping[str, DataReport]) -> Outcome:
+def outcome(spec: JobSpec, total: DataReport, reports: Mapping[str, DataReport]) -> Outcome:
     """`reports` is empty if only their sum is known. Raises EmberError if they do not fit."""
     if not total.surveys:
         _require_one_shape(total, reports)

@@ -13,7 +13,7 @@ from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 from emberfl_shared.views.findings import Findings, FleetData
 from emberfl_shared.views.scores import MAX_DEVICES
 
-_NOTHING_TO_SCORE = "it has no validation data, or has yet to train its local tensors"
+_NOTHING_TO_SCORE = "it has no validation data, no trained local tensors, or no budget left"
 
 
 def show(aggregator: Aggregator, name: str) -> Findings:
