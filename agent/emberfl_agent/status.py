@@ -13,8 +13,10 @@ from pydantic import Field
 
 from emberfl_agent.storage.home import Home
 from emberfl_agent.storage.model_files import ModelFiles
+from emberfl_agent.storage.privacy_ledger import PrivacyLedger
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Message
+from emberfl_shared.privacy_budget import epsilon_of
 from emberfl_shared.text import printable
 from emberfl_shared.wire.conditions import AS_EXPECTED, TRAINS_ON, Concerns
 from emberfl_shared.wire.protocol import (
@@ -63,6 +65,8 @@ class Status(Message):
     running: bool
     tasks: list[str]
     models: list[Promotion]
+    holds_keys: bool = False
+    privacy: str | None = None  # what it has spent, which is read from its ledger
     # The rest is known only while it runs.
     task_codes: dict[str, TaskCode] = Field(default_factory=dict)
     aggregator: str | None = None
@@ -96,6 +100,23 @@ async def serve(state: Path, snapshot: Callable[[], Status]) -> None:
 
 
 def read_status(home: Home) -> Status:
+    return _ask_daemon(home).model_copy(update={"privacy": _privacy_spent(home)})
+
+
+def _privacy_spent(home: Home) -> str | None:
+    try:
+        entries = PrivacyLedger(home.ledger).read()
+        demands = home.settings().privacy
+    except EmberError as error:
+        return str(error)
+    if not (entries.jobs or demands.epsilon):
+        return None
+    spent, jobs = epsilon_of(entries.life(), demands.delta), len(entries.jobs)
+    budget = f" of {demands.epsilon:g}" if demands.epsilon else ""
+    return f"epsilon {spent:.3g}{budget} spent at delta {demands.delta:g}, on {jobs} job{'s' * (jobs != 1)}"
+
+
+def _ask_daemon(home: Home) -> Status:
     name = home.membership().name
     try:
         with _address(home.state) as address, socket.socket(socket.AF_UNIX) as connection:
@@ -107,12 +128,22 @@ def read_status(home: Home) -> Status:
         raise EmberError("the agent is running, but does not answer; restart it") from None
     except (FileNotFoundError, ConnectionError):
         models = ModelFiles(home.models, home.path).held()
-        return Status(name=name, running=False, tasks=list(home.settings().tasks), models=models)
+        return Status(
+            name=name,
+            running=False,
+            tasks=list(home.settings().tasks),
+            models=models,
+            holds_keys=home.key_holder.exists(),
+        )
 
 
 def describe(status: Status) -> str:
     tasks = ", ".join(_task(status, name) for name in status.tasks)
     rows = [(status.name, _state(status)), ("tasks", tasks or "none")]
+    if status.holds_keys:
+        rows.append(("holds keys", "for secure aggregation; `emberfl-agent keys show` lists them"))
+    if status.privacy:
+        rows.append(("privacy", status.privacy))
     if status.aggregator:
         trouble = f" ({status.link_trouble})" if status.link_trouble else ""
         rows.append(("aggregator", status.aggregator + trouble))
