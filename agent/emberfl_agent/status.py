@@ -113,7 +113,8 @@ def _privacy_spent(home: Home) -> str | None:
         return None
     spent, jobs = epsilon_of(entries.life(), demands.delta), len(entries.jobs)
     budget = f" of {demands.epsilon:g}" if demands.epsilon else ""
-    return f"epsilon {spent:.3g}{budget} spent at delta {demands.delta:g}, on {jobs} job{'s' * (jobs != 1)}"
+    plural = "s" * (jobs != 1)
+    return f"epsilon {spent:.3g}{budget} spent at delta {demands.delta:g}, on {jobs} job{plural}"
 
 
 def _ask_daemon(home: Home) -> Status:

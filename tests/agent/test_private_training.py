@@ -135,8 +135,8 @@ def test_a_budget_for_life_covers_all_jobs(job_of):
     job = job_of()
     assert last_report("a", EPSILON).result
     assert last_report("b", EPSILON).error == "life_budget_spent"
-    assert last_report("b", 5).result and last_report("c", 5).error == "life_budget_spent"
-    assert EPSILON < epsilon_of(ledger_of(job).read().life(), 1e-5) <= 5
+    assert last_report("b", 4.5).result and last_report("c", 4.5).error == "life_budget_spent"
+    assert EPSILON < epsilon_of(ledger_of(job).read().life(), 1e-5) <= 4.5
 
 
 def test_a_device_without_a_sound_ledger_takes_no_work(job_of, tmp_path):
@@ -151,7 +151,7 @@ def test_a_device_without_a_sound_ledger_takes_no_work(job_of, tmp_path):
 
 
 def test_the_score_is_a_noised_accuracy_and_is_charged(job_of):
-    def score(job, name, **others):
+    def score(job, name, /, **others):
         return result_of(job.work(name, kind="evaluate", evaluation_samples=None, **others))
 
     exact = score(job_of(epsilon=None), "plain").evaluation.metrics["accuracy"]

@@ -36,7 +36,8 @@ def test_a_spent_device_is_asked_only_to_score_and_the_job_ends_early(server, re
     server.settle()
     for device, accuracy in ((a, 1.2), (b, 0.6)):
         scores = {"samples": 10, "metrics": {"accuracy": accuracy}}
-        assert (assignment := device.assignment()).kind == "evaluate"
+        assignment = device.assignment()
+        assert assignment.kind == "evaluate"
         ok(device.put(assignment, "result", evaluation=scores))
     server.settle()
     job = server.job()

@@ -71,7 +71,7 @@ class Gathering(Tiny):
 
 class Overwriting(Tiny):
     def loss(self, model, batch):
-        model[0].weight.data[0] = batch[0][0]
+        model[0].weight.data.clamp_(max=0.1)
         return super().loss(model, batch)
 
 
