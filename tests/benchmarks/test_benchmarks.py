@@ -259,3 +259,11 @@ def test_training(run, mnist):
 def test_transfers(run):
     line = "transfers --mbits 0 --cuts 50 --directions up"
     assert "| killed agent |" in run(line, HIDDEN=5000)
+
+
+def test_masking_holder(tmp_path):
+    assert "3 devices" in in_own_process("masking holder --devices 3", tmp_path)
+
+
+def test_masking_grid(run, mnist):
+    assert "| 0 |" in run(f"masking grid --mnist {mnist} --rounds 2 --steps 1 --seed 0")
