@@ -89,7 +89,7 @@ def tiny_distilbert(folder):
     ("base", "steps", "jobs"),
     [
         pytest.param(None, 80, 2, marks=pytest.mark.slow, id="tiny"),
-        pytest.param(DISTILBERT, 15, 10, marks=pytest.mark.long, id="distilbert"),
+        pytest.param(DISTILBERT, 8, 10, marks=pytest.mark.long, id="distilbert"),
     ],
 )
 def test_the_lora_example(fleet, tmp_path, monkeypatch, base, steps, jobs):
@@ -106,8 +106,8 @@ def test_the_lora_example(fleet, tmp_path, monkeypatch, base, steps, jobs):
         fleet.client.submit(JobSpec(**written | {"name": name} | settings))
 
     def finish(name):
-        wait_for(lambda: fleet.client.job(name).state != "running", seconds=900)
-        return fleet.finish(name)
+        wait_for(lambda: events(fleet.aggregator, "job_finished", job=name), seconds=600)
+        return fleet.client.job(name)
 
     repeatable = {"rounds": 1, "steps": steps, "checkpoint": 3, "reproducible": True}
     submit("calm", **repeatable)
@@ -120,7 +120,7 @@ def test_the_lora_example(fleet, tmp_path, monkeypatch, base, steps, jobs):
 
     agent.on_entry = cut_once
     submit("cut", **repeatable)
-    wait_for(is_cut.is_set, seconds=900)
+    wait_for(is_cut.is_set, seconds=600)
     agent.start()
     cut = finish("cut")
     assert events(agent, "resumed")[0]["step"] > 0
@@ -133,20 +133,25 @@ def test_the_lora_example(fleet, tmp_path, monkeypatch, base, steps, jobs):
     large = whole.stat().st_size - small
 
     fleet.client.promote("cut")
+    wait_for(lambda: all(events(each, "promoted") for each in fleet.agents), seconds=600)
     wait_for(lambda: fleet.client.job("cut").promoted.held_count == 2)
     promotion = (fleet.client.job("cut").spent.bytes_down - cut.spent.bytes_down) / 2
     assert (agent.home / "models" / "cut.safetensors").read_bytes() == whole.read_bytes()
     assert 0 < promotion <= 1.2 * small
 
     names = ["calm", "cut", *(f"seed-{seed}" for seed in range(2, jobs))]
+    brief = {"rounds": 1, "steps": 2, "devices_per_round": 1, "final_evaluation": False}
     for seed, name in enumerate(names[2:], 2):
-        submit(name, seed=seed, rounds=1, steps=2, devices_per_round=1, final_evaluation=False)
-        finish(name)
+        submit(name, seed=seed, **brief if seed > 2 else {})  # The first is the example's own job.
+        scores = finish(name).evaluation
+        if seed == 2:
+            print(scores.metrics)
+            assert scores.metrics["accuracy"] > 0.9
     spent = [fleet.client.job(name).spent for name in names]
     assert sum(job.bytes_down for job in spent) < large / 2
     assert [job.bytes_up > large * 0.9 for job in spent] == [True] + [False] * (jobs - 1)
     assert len(large_blobs(fleet, large // 2)) == 1
-    print(f"{small=} {large=} {promotion=} {spent=} {cut.evaluation.metrics=}")
+    print(f"{small=} {large=} {promotion=} {spent=}")
 
     monkeypatch.syspath_prepend(example)
     monkeypatch.delitem(sys.modules, "notes_task", raising=False)

@@ -99,6 +99,3 @@ async def holds_or_builds(device: DaemonContext, sha256: str) -> bool:
     finally:
         await supervisor.close()
     return path.exists()
-
-
-_holds_or_builds = holds_or_builds
