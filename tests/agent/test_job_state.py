@@ -73,6 +73,22 @@ def test_local_tensors_outlast_an_aggregator_that_is_back_from_a_backup(plain):
     assert plain.state.intact("local", freed).read_bytes() == b"head"
 
 
+def test_an_earlier_round_stands_in_for_damaged_local_tensors(plain):
+    older, newer = (AcceptedUpdate(job="job", assignment=n, sha256="0" * 64) for n in "ab")
+    for update in (older, newer):
+        plain.state.stage("local", update.assignment, update.sha256, [update.assignment.encode()])
+    plain.state.intact("local", newer).write_bytes(b"damage")
+    plain.state.settle(JobUpdates(start=JobStart(accepted=newer), kept=[older, newer]))
+    assert plain.state.intact("local", newer).read_bytes() == b"a"
+
+
+def test_files_that_are_not_its_own_are_left_alone(plain):
+    plain.state.stage("local", "a", "0" * 64, [b"head"])
+    (plain.state.path / "notes").touch()
+    plain.state.settle(JobUpdates())
+    assert files(plain) == ["notes"]
+
+
 def test_damaged_state_is_named_and_left_aside(job, caplog):
     first = train(job, "a")
     path = job.state.intact("steps", first)

@@ -59,7 +59,7 @@ class Recording:
             assert installed.read_bytes() == self.outcome[1], "the application saw half a model"
         gone = folder / STATES / "gone"
         gone.mkdir(parents=True)
-        (gone / "state").touch()
+        (gone / f"local-a-{'0' * 64}-{'0' * 64}").touch()
         with ExitStack() as stack:
             client = _started(stack, WarmAggregator(folder / "aggregator", port=self.port))
             agent = WarmAgent(folder / "home", "a")

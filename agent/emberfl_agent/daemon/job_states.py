@@ -44,7 +44,8 @@ class JobStates:
             for state in self._held():
                 try:
                     async with self._settling:
-                        await self._settle(state.path.name)
+                        if state.staged():
+                            await self._settle(state.path.name)
                 except (RefusedError, OSError) as error:
                     log.warning("cannot tidy %s: %s", state.path, error)
             with suppress(asyncio.TimeoutError):

@@ -4,15 +4,23 @@ The trainer stages a state beside each update, under that update's name. The agg
 update is in which model, so no file is ever rewritten, and a rollback only picks an older one.
 """
 
+import logging
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from emberfl_agent.storage.spool import is_intact, named_hash
-from emberfl_shared.system.durable import UNFINISHED_PREFIX, Chunk, sync_folder, write_by_hash
+from emberfl_shared.system.durable import (
+    UNFINISHED_PREFIX,
+    Chunk,
+    read_chunks,
+    sha256_of,
+    write_by_hash,
+)
 from emberfl_shared.wire.job_updates import AcceptedUpdate, JobUpdates
+
+log = logging.getLogger(__name__)
 
 # What the update steps keep, as a tensor stream; the local tensors, as a safetensors file.
 Part = Literal["steps", "local"]
@@ -30,43 +38,41 @@ class JobState:
 
     def files(self, part: Part, update: AcceptedUpdate) -> list[Path]:
         """Unverified. An update of another job is looked for in that job's folder."""
-        return sorted(self.path.with_name(update.job).glob(f"{_prefix(part, update)}*"))
+        folder = self.path.with_name(update.job)
+        return sorted(folder.glob(f"{part}-{update.assignment}-{update.sha256}-*"))
 
     def intact(self, part: Part, update: AcceptedUpdate) -> Path | None:
         return next(filter(is_intact, self.files(part, update)), None)
 
+    def staged(self) -> dict[Path, re.Match[str]]:
+        """The folder may have been moved among the owner's own, so nothing else is touched."""
+        return {path: name for path in self.path.glob("*") if (name := _NAME.fullmatch(path.name))}
+
     def settle(self, updates: JobUpdates) -> None:
         """Nothing may have been staged since `updates` was asked for, but for the undecided."""
-        if not (updates.kept or updates.undecided):
-            shutil.rmtree(self.path)
-            return
+        decided = {p: name for p, name in self.staged().items() if name[2] not in updates.undecided}
+        if (wanted := updates.start.accepted) and wanted.job == self.path.name:
+            self._stand_in(wanted, [path for path, name in decided.items() if name[1] == "local"])
         kept = {(update.assignment, update.sha256) for update in updates.kept}
-        spare = [
-            path
-            for path in self.path.iterdir()
-            if (name := _NAME.fullmatch(path.name))
-            and name[2] not in updates.undecided
-            and ((name[2], name[3]) not in kept or (updates.over and name[1] == "steps"))
-        ]
-        self._stand_in(updates.start.accepted, [p for p in spare if p.name.startswith("local-")])
-        for path in spare:
-            path.unlink(missing_ok=True)
+        for path, name in decided.items():
+            if (name[2], name[3]) not in kept or (updates.over and name[1] == "steps"):
+                path.unlink()
+        if not (updates.undecided or any(self.path.iterdir())):
+            self.path.rmdir()
 
-    def _stand_in(self, wanted: AcceptedUpdate | None, spare: list[Path]) -> None:
-        """An aggregator that is back from a backup may name a state that was freed long ago.
+    def _stand_in(self, wanted: AcceptedUpdate, held: list[Path]) -> None:
+        """Another round's local tensors serve a model far better than untrained ones.
 
-        Local tensors of a later round serve its model far better than untrained ones.
+        Its own may be damaged, or freed long ago if the aggregator is back from a backup.
         """
-        if spare and wanted and wanted.job == self.path.name and not self.files("local", wanted):
-            newest = max(spare, key=lambda path: path.stat().st_mtime_ns)
-            newest.replace(self.path / (_prefix("local", wanted) + named_hash(newest)))
-            sync_folder(self.path)
+        # An error in reading is raised, as it may pass.
+        if not any(sha256_of(read_chunks(p)) == named_hash(p) for p in self.files("local", wanted)):
+            newest_first = sorted(held, key=lambda path: -path.stat().st_mtime_ns)
+            if other := next(filter(is_intact, newest_first), None):
+                log.warning("local tensors of %s are lost; %s stands in", wanted.job, other)
+                self.stage("local", wanted.assignment, wanted.sha256, read_chunks(other))
 
     def drop_unfinished(self) -> None:
         """Remove what a cut left half written. Only safe while no trainer runs."""
         for path in self.path.glob(f"{UNFINISHED_PREFIX}*"):
             path.unlink()
-
-
-def _prefix(part: Part, update: AcceptedUpdate) -> str:
-    return f"{part}-{update.assignment}-{update.sha256}-"

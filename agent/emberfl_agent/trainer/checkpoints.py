@@ -16,6 +16,7 @@ from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.layout import Layout, trained
+from emberfl_shared.wire.privacy import protects_nothing
 from emberfl_shared.wire.protocol import Assignment, Evaluation
 
 FORMAT = 1
@@ -40,6 +41,7 @@ class CheckpointFormat:
 
     def __init__(self, assignment: Assignment, secret: bytes, base: Tensors, layout: Layout):
         self._assignment, self._secret = assignment, secret
+        self._is_padded = not protects_nothing(assignment.recipe.privacy)
         self._recipe = recipe_digest(assignment.recipe)
         self._base = {WEIGHTS + name: array for name, array in base.items()}
         self._parameters = {WEIGHTS + name for name in trained(layout)}
@@ -63,16 +65,14 @@ class CheckpointFormat:
         # would turn Adam's small second moments into zeros, and Adam divides by them.
         lossy = [name for name in arrays if name in self._parameters or name.startswith(OPTIMIZER)]
         chunks = codec.encode(arrays, self._base, quantise=() if exact else lossy)
-        if self._assignment.terms:  # The aggregator sees its size.
+        if self._is_padded:  # The aggregator sees its size.
             chunks = padded(chunks, sum(array.nbytes for array in snapshot.arrays.values()))
         return seal(chunks, self._secret, self._context(snapshot.step))
 
     def unpack(self, chunks: Iterable[bytes], step: int) -> Checkpoint:
         try:
             opened = unseal(chunks, self._secret, self._context(step))
-            arrays = codec.decode(
-                unpadded(opened) if self._assignment.terms else opened, self._base
-            )
+            arrays = codec.decode(unpadded(opened) if self._is_padded else opened, self._base)
         except BadBlobError as error:
             raise UnusableCheckpointError(str(error)) from error
         header = json.loads(arrays.pop(_HEADER).tobytes())
