@@ -27,9 +27,9 @@ class Fleet:
     client: Client
     agents: list[LocalAgent]
 
-    def job(self, count: int, steps: int, **settings: object) -> JobView:
+    def job(self, count: int, steps: int, name: str = "", **settings: object) -> JobView:
         """Runs `count` rounds to their end."""
-        name = self._submit(f"steps-{steps}", rounds=count, steps=steps, **settings)
+        name = self._submit(name or f"steps-{steps}", rounds=count, steps=steps, **settings)
         done, give_up = 0, time.monotonic() + PATIENCE_SECONDS
         while (view := self.client.job(name, after=count)).state not in ENDED:
             if view.rounds_done > done:
@@ -85,7 +85,7 @@ class Fleet:
 
 
 @contextmanager
-def running_fleet(workload: Workload) -> Iterator[Fleet]:
+def running_fleet(workload: Workload, *, key_holder: bool = False) -> Iterator[Fleet]:
     with ExitStack() as stack:
         aggregator = LocalAggregator(workload.scratch / "aggregator")
         stack.callback(aggregator.cut)
@@ -99,4 +99,9 @@ def running_fleet(workload: Workload) -> Iterator[Fleet]:
             stack.callback(agent.cut)
             agent.start()
             agents.append(agent)
+        if key_holder:
+            holder = LocalAgent(workload.scratch / "holder", "holder")
+            holder.join_as_key_holder(client.create_token(TokenRequest()).token)
+            stack.callback(holder.cut)
+            holder.start()
         yield Fleet(workload, aggregator, client, agents)

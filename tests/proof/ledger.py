@@ -25,7 +25,8 @@ class Entry:
 
 
 class Ledger:
-    def __init__(self, most_staleness):
+    def __init__(self, most_staleness, rounding=0):
+        self._rounding = rounding  # of a masked sum
         self.entries = {}  # by assignment; its position is its weight
         self.rounds, self._model, self._most_staleness = 0, np.zeros(WEIGHTS), most_staleness
 
@@ -57,7 +58,9 @@ class Ledger:
             entry.counted_in, staleness = self.rounds, self.rounds - entry.made_for
             assert 0 <= staleness <= self._most_staleness, f"counted too late: {entry}"
             share = shares[weight] / sum(shares.values())
-            assert math.isclose(change[weight], share), f"wrongly weighed: {entry}"
+            assert math.isclose(change[weight], share, abs_tol=self._rounding), (
+                f"wrongly weighed: {entry}"
+            )
 
     def audit(self):
         for entry in self.entries.values():

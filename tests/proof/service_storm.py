@@ -19,6 +19,7 @@ from emberfl_aggregator.service.context import Aggregator, Heartbeats
 from emberfl_aggregator.service.devices import check_ins, device_actions, enrolment
 from emberfl_aggregator.service.jobs import job_actions
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, OverError
+from emberfl_aggregator.service.rounds import masked_rounds, unmasking
 from emberfl_aggregator.service.transfers import uploads
 from emberfl_aggregator.service.upkeep import background
 from emberfl_aggregator.store.tables import (
@@ -75,16 +76,21 @@ class Replica(Aggregator):
 
 
 class ServiceStorm:
+    device_type, rounding = StormDevice, 0
+
     def __init__(self, seed, stores):
         self.random = draw = random.Random(seed)
         self.stores, self.seen, self.trace = stores, Counter(), []
         self.now, self.tick, self.stormy = 1_800_000_000.0, 0, False
         self.replica_count = draw.choice([1, 2])
-        self.devices = [StormDevice(self, f"d{n}") for n in range(draw.randint(3, 6))]
+        self.devices = [self.device_type(self, f"d{n}") for n in range(draw.randint(3, 6))]
+        self.trainers = list(self.devices)
         fastest = max(self.devices, key=lambda device: device.steps_a_tick)
         self.mislabelled = draw.choice([None, None, fastest])
         self.specs = [self._job(name, seed) for name in JOBS[: draw.choice([1, 2])]]
-        self.ledgers = {spec.name: Ledger(spec.most_staleness) for spec in self.specs}
+        self.ledgers = {
+            spec.name: Ledger(spec.most_staleness, self.rounding) for spec in self.specs
+        }
         self.replicas, self._delayed, self._undo, self._calling = [], [], [], []
 
     def run(self):
@@ -148,7 +154,7 @@ class ServiceStorm:
             for table in reversed(METADATA.sorted_tables):
                 if table is not ConstantRow.__table__:
                     session.exec(table.delete())
-        for prefix in ("jobs", uploads.UPLOADS):
+        for prefix in ("jobs", uploads.UPLOADS, unmasking.SETS):
             self.stores.blobs.delete_below(prefix)
         self.replicas = [Replica(self) for _ in range(self.replica_count)]
         first = self.replicas[0]
@@ -157,7 +163,8 @@ class ServiceStorm:
         )
         secret = JoinToken.decode(token.token).secret
         for device in self.devices:
-            details = {"name": device.name, "credential": device.credential, "tasks": ["task"]}
+            details = {"name": device.name, "credential": device.credential, "tasks": device.tasks}
+            details["holder_key"] = device.holder_key
             enrolment.enrol(first, Enrolment(join_secret=secret, **details))
         for spec in self.specs:
             job_actions.submit(first, "operator", spec)
@@ -236,14 +243,16 @@ class ServiceStorm:
             self._undo.append(partial(_steer_job, job_actions.resume, job))
             self._serve(partial(_steer_job, job_actions.pause, job))
         elif self.happens("quarantines", 0.05):
-            name = self.random.choice(self.devices).name
+            name = self.random.choice(self.trainers).name
             steer = partial(device_actions.steer, actor=Actor("operator"), name=name)
             self._undo.append(partial(steer, action="release"))
             self._audit()
             with self._calm():  # The ledger has to know whether, and when, it took effect.
+                with self.stores.database.read() as session:
+                    frozen = {row.job for row in masked_rounds.frozen_rounds(session).values()}
                 if self._serve(partial(steer, action="quarantine")) is None:
-                    for ledger in self.ledgers.values():
-                        ledger.withdraw(name)
+                    for job in self.ledgers.keys() - frozen:
+                        self.ledgers[job].withdraw(name)
 
     @contextmanager
     def _calm(self):
@@ -303,6 +312,7 @@ class ServiceStorm:
             self._deliver_delayed()
         background.do_chores(self.replicas[0])
         assert not self.stores.blobs.children(uploads.UPLOADS), "uploads were left behind"
+        assert not self.stores.blobs.children(unmasking.SETS), "answers were left behind"
         with self.stores.database.read() as session:
             marks = [mark[0] for row in session.exec(select(AssignmentRow)) for mark in row.marks]
             accused = set(

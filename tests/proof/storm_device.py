@@ -32,6 +32,8 @@ class NoAnswerError(Exception):
 
 
 class StormDevice:
+    tasks, holder_key, capabilities = ("task",), None, None
+
     def __init__(self, storm, name):
         self.storm, self.name, self.credential = storm, name, name.ljust(32, "-")
         self.samples = storm.random.randint(1, 5)
@@ -47,7 +49,8 @@ class StormDevice:
     def check_in(self):
         message = CheckIn(
             run=f"run-{self.boots}",
-            tasks=["task"],
+            tasks=self.tasks,
+            capabilities=self.capabilities,
             telemetry=Telemetry(power_cuts=self.boots),
             progress=self.progress,
         )
@@ -75,34 +78,40 @@ class StormDevice:
         checked = {"label_check": labels} if assignment.label_check_samples else {}
         try:
             if assignment.kind == "evaluate":
-                yield from _persist(partial(self._put, deliveries.accept_result, Result(**checked)))
+                yield from self._score(assignment, entry, Result(**checked))
                 return
             if assignment.kind == "initialize":
                 layout = {"w": {"dtype": "float64", "shape": [WEIGHTS], "role": "parameter"}}
                 tensors, base = {"w": np.zeros(WEIGHTS)}, {}
                 details = {"layout": layout, "task_version": "1"}
             else:
-                base = yield from _persist(partial(self._model, assignment))
+                base = yield from persist(partial(self._model, assignment))
                 yield from self._train(assignment, entry)
                 tensors = ledger.trained(assignment, base)
                 details = {"samples": self.samples, "step_seconds": self.progress.step_seconds}
             if not entry.sent and self.storm.happens("failures", 0.08):
                 failure = Failure(error="task_error")
-                yield from _persist(partial(self._put, deliveries.accept_failure, failure))
+                yield from persist(partial(self._put, deliveries.accept_failure, failure))
                 return
-            content = b"".join(codec.encode(tensors, base))
-            result = Result(sha256=_sha256(content), **details, **checked)
-            yield from _persist(partial(self._hand_in, entry, content, result))
+            content, result = self._packed(assignment, tensors, base, Result(**details, **checked))
+            result = result.model_copy(update={"sha256": sha256_hex(content)})
+            yield from persist(partial(self._hand_in, entry, content, result))
             entry.acknowledged = True
         except OverError:
             pass
+
+    def _score(self, _assignment, _entry, result):
+        yield from persist(partial(self._put, deliveries.accept_result, result))
+
+    def _packed(self, _assignment, tensors, base, result):
+        return b"".join(codec.encode(tensors, base)), result
 
     def _train(self, assignment, entry):
         step, remote = self.spool.get(assignment.id, 0), assignment.checkpoint
         if remote and remote.step > step:
             try:
-                content = yield from _persist(partial(self._checkpoint, assignment))
-                assert _sha256(content) == remote.sha256
+                content = yield from persist(partial(self._checkpoint, assignment))
+                assert sha256_hex(content) == remote.sha256
                 step = remote.step
             except NotFoundError:  # The ledger has seen to it that a newer one took its place.
                 pass
@@ -115,7 +124,7 @@ class StormDevice:
             self.progress = Progress(step=step, saved_step=step, **start)
             if step in (4, 6, 8):
                 content = f"{assignment.id} {self.boots} {step}".encode()
-                yield from _persist(partial(self._save, step, content))
+                yield from persist(partial(self._save, step, content))
                 entry.checkpoint_step = max(entry.checkpoint_step, step)
 
     def _model(self, assignment):
@@ -135,7 +144,7 @@ class StormDevice:
 
     def _save(self, step, content):
         yield from self._upload(content, is_checkpoint=True)
-        checkpoint = RemoteCheckpoint(step=step, sha256=_sha256(content))
+        checkpoint = RemoteCheckpoint(step=step, sha256=sha256_hex(content))
         note = CheckpointNote(checkpoint=checkpoint, progress=self.progress, telemetry=Telemetry())
         yield from self._put(deliveries.accept_checkpoint, note)
 
@@ -146,17 +155,17 @@ class StormDevice:
         yield from self._put(deliveries.accept_result, result)
 
     def _put(self, accept, message):
-        yield _call(accept, self.name, self.progress.assignment, message)
+        yield call_of(accept, self.name, self.progress.assignment, message)
 
     def _upload(self, content, **kind):
-        upload = uploads.Upload(self.name, self.progress.assignment, _sha256(content))
-        offset = yield _call(uploads.create, upload, len(content), **kind)
+        upload = uploads.Upload(self.name, self.progress.assignment, sha256_hex(content))
+        offset = yield call_of(uploads.create, upload, len(content), **kind)
         while offset < len(content):
             part = content[offset : offset + self.storm.random.randint(1, 4 * len(content))]
             if self.storm.happens("damaged parts", 0.02):
                 part = bytes(byte ^ 1 for byte in part)
             try:
-                yield _call(_append, upload, offset, part, **kind)
+                yield call_of(_append, upload, offset, part, **kind)
             except NotFoundError as error:
                 raise ConflictError(error) from None
             offset += len(part)
@@ -171,7 +180,7 @@ def _append(aggregator, upload, offset, part, **kind):
         raise refusal
 
 
-def _call(function, *arguments, **options):
+def call_of(function, *arguments, **options):
     def call(aggregator):
         return function(aggregator, *arguments, **options)
 
@@ -179,7 +188,7 @@ def _call(function, *arguments, **options):
     return call
 
 
-def _persist(attempt):
+def persist(attempt):
     while True:
         try:
             return (yield from attempt())
@@ -187,5 +196,5 @@ def _persist(attempt):
             pass
 
 
-def _sha256(content):
+def sha256_hex(content):
     return hashlib.sha256(content).hexdigest()

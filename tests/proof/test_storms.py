@@ -10,10 +10,11 @@ from emberfl_aggregator.decisions import rounds
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.store.stores import Stores, StoreUrls
 from tests.proof.machine_storm import MachineStorm
+from tests.proof.masked_storm import MaskedStorm
 from tests.proof.service_storm import ServiceStorm
 from tests.support.servers import chosen_urls
 
-SEEDS = (3, 4, 5, 6, 26)
+SEEDS, MASKED_SEED = (3, 4, 5, 6, 26), 0
 
 
 @pytest.fixture
@@ -60,3 +61,9 @@ def test_a_service_that_forgets_a_late_update_is_caught(stores, monkeypatch):
     with pytest.raises(AssertionError, match=r"acknowledged and lost|short of its quorum"):
         for seed in SEEDS:
             ServiceStorm(seed, stores).run()
+
+
+@pytest.mark.slow
+def test_a_storm_on_masked_rounds(stores):
+    seen = MaskedStorm(MASKED_SEED, stores).run().seen
+    assert seen["aggregator crashes"] and seen["key holders cut in mid-answer"]
