@@ -51,7 +51,7 @@ def recording(tmp_path_factory):
 
 
 def knows_the_key(holder, server):
-    assert server.fleet()[holder.name]["holder_key"] == holder.key
+    assert server.fleet()[holder.name]["key_holder"] == holder.key
 
 
 def keeps_the_set(holder, name, members, _server):
