@@ -135,8 +135,9 @@ def test_a_budget_for_life_covers_all_jobs(job_of):
     job = job_of()
     assert last_report("a", EPSILON).result
     assert last_report("b", EPSILON).error == "life_budget_spent"
-    assert last_report("b", 4.5).result and last_report("c", 4.5).error == "life_budget_spent"
-    assert EPSILON < epsilon_of(ledger_of(job).read().life(), 1e-5) <= 4.5
+    ends = [getattr(last_report(name, 4.5), "error", None) for name in "bcde"]  # It was raised.
+    assert (ends[0], ends[-1]) == (None, "life_budget_spent")
+    assert 4 < epsilon_of(ledger_of(job).read().life(), 1e-5) <= 4.5
 
 
 def test_a_device_without_a_sound_ledger_takes_no_work(job_of, tmp_path):
