@@ -98,6 +98,7 @@ class DeviceRow(SQLModel, table=True):
     latest_assignment: str | None = None
     working_on: str | None = None  # the assignment that it last reported on
     holder_key: str | None = None  # its public key, if it is a key holder
+    trials: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # of published code, by task
 
 
 class FleetRow(SQLModel, table=True):
@@ -125,6 +126,20 @@ class LabelRow(SQLModel, table=True):
 
     label: str = Field(primary_key=True)
     device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
+
+
+class PublicationRow(SQLModel, table=True):
+    """A signed version of a task's code. Its archive is a blob."""
+
+    __tablename__ = "publications"
+
+    task: str = Field(primary_key=True)
+    key_id: str = Field(primary_key=True)
+    version: str = Field(primary_key=True)
+    sha256: str
+    signed: dict[str, Any] = Field(sa_type=JSON)  # the `Publication`, as it was sent
+    published_at: float
+    published_by: str
 
 
 class JobRow(SQLModel, table=True):
@@ -272,6 +287,8 @@ class RoundRow(SQLModel, table=True):
     # Under secure aggregation: its terms, the frozen set and the key holders' answers.
     masking: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     rounds_planned: int | None = None  # by the job, when this one opened
+    task_version: str | None = None  # of the code that it runs
+    task_digest: str | None = None
 
 
 class AssignmentRow(SQLModel, table=True):

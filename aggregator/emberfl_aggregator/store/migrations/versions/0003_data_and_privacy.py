@@ -8,6 +8,17 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    op.create_table(
+        "publications",
+        sa.Column("task", sa.String(), nullable=False),
+        sa.Column("key_id", sa.String(), nullable=False),
+        sa.Column("version", sa.String(), nullable=False),
+        sa.Column("sha256", sa.String(), nullable=False),
+        sa.Column("signed", sa.JSON(), nullable=False),
+        sa.Column("published_at", sa.Float(), nullable=False),
+        sa.Column("published_by", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("task", "key_id", "version", name=op.f("pk_publications")),
+    )
     for table, name, kind, default in (
         ("devices", "holder_key", sa.String(), None),
         ("jobs", "grid", sa.JSON(), None),
@@ -30,6 +41,9 @@ def upgrade() -> None:
         ("jobs", "epsilon_spent", sa.Float(), "0"),
         ("participants", "budget_spent", sa.Boolean(), sa.false()),
         ("assignments", "turns", sa.Integer(), None),
+        ("devices", "trials", sa.JSON(), "{}"),
+        ("rounds", "task_version", sa.String(), None),
+        ("rounds", "task_digest", sa.String(), None),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
