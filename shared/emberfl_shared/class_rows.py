@@ -26,10 +26,11 @@ class RowMap:
     story: str | None = None  # for the operator
 
     def apply(self, name: str, tensor: Array) -> Array:
-        """A new row is the mean of the old ones, so its class wins nothing until it is trained."""
+        """A new row is the mean of those kept, so its class wins nothing until it is trained."""
         if name not in self.sources:
             return tensor
-        mean = tensor.astype(np.float64).mean(axis=0, keepdims=True).astype(tensor.dtype)
+        kept = tensor[[row for row in self.sources[name] if row is not None]]
+        mean = kept.astype(np.float64).mean(axis=0, keepdims=True).astype(tensor.dtype)
         rows = [len(tensor) if row is None else row for row in self.sources[name]]
         return np.concatenate([tensor, mean])[rows]
 
@@ -75,8 +76,10 @@ def row_map(earlier: Shapes, layout: Layout, before: Names, after: Names) -> Row
 
 def _by_name(heads: list[str], before: Sequence[str], after: Sequence[str]) -> RowMap:
     old_row = {name: row for row, name in enumerate(before)}
-    if not heads or list(before) == list(after):
+    if list(before) == list(after):
         return RowMap({})
+    if not heads:
+        return RowMap({}, "initial_weights has other classes, and no tensor with a row for each")
     if old_row.keys().isdisjoint(after):
         if len(before) == len(after):
             return RowMap({}, "every class has a new name, so the head's rows keep their order")

@@ -135,6 +135,22 @@ def test_a_job_starts_from_one_whose_base_has_yet_to_arrive(server):
     assert len(stored_bases(server)) == 2
 
 
+def test_a_trainable_export_starts_a_job_only_on_the_base_that_it_was_trained_on(server):
+    (a,) = joined(server, "a")
+    frozen = dict.fromkeys(BODY, "frozen")
+    server.start(HEAD | BODY, frozen)
+    content = ok(server.call("GET", "/jobs/job/model?trainable=true")).content
+    sha256 = hashlib.sha256(content).hexdigest()
+    ok(server.call("PUT", f"/weights/{sha256}", content=content))
+    ok(a.deliver(HEAD))
+    server.settle()
+    other = HEAD | BODY | {"body": BODY["body"] + 1}
+    server.start(other, frozen, name="other", initial_weights=f"sha256:{sha256}")
+    assert "builds other ones" in server.job("other")["reason"]
+    server.start(HEAD | BODY, frozen, name="same", initial_weights=f"sha256:{sha256}")
+    assert export(server, "same").content == to_safetensors(HEAD | BODY)
+
+
 def test_a_base_goes_with_the_last_job_that_uses_it(server):
     (a,) = joined(server, "a")
     for name in ("job", "second"):

@@ -39,7 +39,7 @@ def test_each_class_keeps_its_row_and_a_new_one_wins_nothing(before, after):
         return
     earlier = model([ord(name) for name in before])
     tensors, story = carried(earlier, len(after), before, after)
-    mean = earlier["fc.bias"].mean()
+    mean = np.mean([ord(name) for name in before if name in after])
     expected = model([ord(name) if name in before else mean for name in after])
     for name, tensor in expected.items():
         np.testing.assert_allclose(tensors[name], tensor, rtol=1e-6)

@@ -133,15 +133,14 @@ def test_training_goes_on_while_the_aggregator_is_dead(fleet):
     assert len(events(agent, "started") + events(agent, "resumed")) == 1
 
 
-def test_a_frozen_backbone_travels_once(tmp_path):
+def test_a_frozen_backbone_is_in_no_round(tmp_path):
     with Fleet(tmp_path) as fleet:
         fleet.add("a", "FrozenBackbone")
         fleet.submit(task="frozen-backbone", rounds=3, checkpoint="never")
-        first, *later = fleet.finish().rounds
+        rounds = fleet.finish().rounds
         fleet.client.export("job", tmp_path / "model.safetensors")
     head_bytes = 4 * (300 + 1) * tasks.CLASSES
-    assert first.bytes_down > 50 * head_bytes
-    assert all(r.bytes_down < 1.1 * head_bytes and r.bytes_up < 1.1 * head_bytes for r in later)
+    assert all(max(r.bytes_down, r.bytes_up) < 1.1 * head_bytes for r in rounds)
     exported = safetensors.torch.load_file(tmp_path / "model.safetensors")
     tasks.FrozenBackbone().model().load_state_dict(exported)
     assert torch.equal(exported["backbone.1.running_var"], torch.ones(256))

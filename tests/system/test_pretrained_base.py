@@ -67,6 +67,14 @@ def test_only_a_device_that_cannot_build_the_base_fetches_it_and_just_once(fleet
     assert other.bytes_down > size
     assert run("third", initial_weights="job:second").bytes_down < size / 4
 
+    late = add("late")
+    fleet.client.promote("first")
+    wait_for(lambda: events(late, "promoted"))
+    assert events(late, "base_built") and fleet.client.job("first").spent.bytes_down < size / 4
+    assert (late.home / "models/first.safetensors").read_bytes() == (
+        tmp_path / "model"
+    ).read_bytes()
+
 
 def tiny_distilbert(folder):
     """Random weights, and the words of the example's notes."""

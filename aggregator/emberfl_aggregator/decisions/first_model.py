@@ -29,6 +29,7 @@ class Origin(Message):
 
     classes: list[str] | None = None
     frozen: dict[str, TensorSpec] = Field(default_factory=dict)  # They stay in that model's base.
+    trained_on: str | None = None  # the hash of a base that their file left out
 
     def as_metadata(self) -> dict[str, str]:
         return {_ORIGIN: self.model_dump_json()}

@@ -75,6 +75,11 @@ class Initialize(Kind):
                 base = job.initial_base
             elif frozen:
                 base, base_state = models.save_base(frozen), "stored"
+        if origin.trained_on not in (None, base):
+            raise EmberError(
+                "initial_weights was exported without its frozen tensors, and the task's model() "
+                'builds other ones; use the whole export, or initial_weights = "job:NAME"'
+            )
 
         def save(names: Layout) -> str | None:
             return models.save_lazily(job.name, {n: tensors[n] for n in names}) if names else None

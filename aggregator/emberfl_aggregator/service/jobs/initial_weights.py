@@ -89,8 +89,10 @@ def _of_upload(aggregator: Aggregator, key: str) -> _Start:
         raise EmberError("initial_weights: upload the file to /v1/weights first")
     tensors, metadata = tensors_in(partial(aggregator.blobs.stream, key), length)
     notes = model_notes.read(io.BytesIO(write_header({}, metadata)[0]))
+    origin = Origin(trained_on=metadata.get(model_files.LEFT_OUT))
     if notes is None:
-        return _Start(tensors, Origin())
+        return _Start(tensors, origin)
     statistics = notes.model_dump(mode="json")["statistics"] or None
-    origin = Origin(classes=class_rows.names_in(notes.task, notes.params, statistics))
+    classes = class_rows.names_in(notes.task, notes.params, statistics)
+    origin = origin.model_copy(update={"classes": classes})
     return _Start(tensors, origin, {"statistics": statistics})

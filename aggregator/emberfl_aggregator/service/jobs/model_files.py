@@ -17,6 +17,7 @@ from emberfl_shared.system.durable import READ_BYTES
 
 INBOX = "inbox"
 INBOX_SECONDS = 3600.0
+LEFT_OUT = "emberfl.frozen"  # in an export's metadata: the hash of the base that it lacks
 
 
 def kept_model(session: Session, job: JobRow, round_number: int | None) -> tuple[int, str]:
@@ -55,7 +56,8 @@ def assemble(
     """
     # These are held, as a round that closes while the file is being sent may have them collected.
     parts = [aggregator.models.content(job.name, part) for part in (model, job.local_start) if part]
-    notes, _ = write_header({}, metadata(job))
+    left_out = {LEFT_OUT: job.frozen} if job.frozen and trainable else {}
+    notes, _ = write_header({}, metadata(job) | left_out)
     sources: list[Source] = [partial(_from_memory, part) for part in (memoryview(notes), *parts)]
     if job.frozen and not trainable:
         with aggregator.database.read() as session:
