@@ -146,12 +146,9 @@ def test_the_same_work_on_other_samples_gets_other_noise(job_of, data):
     assert first["loss"].isdisjoint(draws(job)["loss"])
 
 
-def test_a_reproducible_job_needs_no_secret_and_an_owner_can_refuse_it(job_of):
+def test_a_reproducible_job_needs_no_secret(job_of):
     job = job_of(reproducible=True)
     assert draws(job) == draws(job, "b", "cd")
-    refusing = {"allow_reproducible": False}
-    assert run(job.work("c").model_copy(update=refusing))[-1].error == "reproducible_refused"
-    assert result_of(job_of().work("d").model_copy(update=refusing)).sha256
 
 
 def test_a_secret_key_fills_torchs_whole_generator():

@@ -18,6 +18,7 @@ from humanize import naturalsize
 from pydantic import ValidationError
 
 from emberfl_agent.commands.findings import Finding, Status, failure
+from emberfl_agent.commands.keys import check_key
 from emberfl_agent.commands.resource_checks import (
     FreeMemory,
     judge_concerns,
@@ -65,6 +66,10 @@ async def examine(
         status: Status = "ok" if sensor.ok else "failed"
         yield Finding(f"sensor {sensor.name}", status, sensor.detail, sensor.remedy)
     yield await _check_link(home)
+    if os.access(home.key_holder, os.F_OK):
+        yield check_key(home)
+        if not (settings.tasks or extra_task or job):  # It needs no torch.
+            return
     async for finding in _check_training(settings, extra_task, job, await _service_status(home)):
         yield finding
 

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import click
 
+from emberfl_agent.commands.findings import Finding
 from emberfl_agent.commands.options import home_option
 from emberfl_agent.key_holder.ledger import Ledger
 from emberfl_agent.storage.home import AgentSettings, Home
+from emberfl_agent.storage.mounts import is_lasting
 from emberfl_shared.errors import EmberError
 from emberfl_shared.privacy.envelopes import device_key
 from emberfl_shared.settings_file import suggest, validate
@@ -95,6 +97,23 @@ def dismiss_device(name: str, home: Path) -> None:
             raise EmberError(f"no device was admitted as {name!r}{suggest(name, admitted)}")
         folder.save_settings(settings.model_copy(update={"admitted": admitted}))
     click.echo(f"Dismissed. Devices that count: {len(set(admitted.values()))}.", err=True)
+
+
+def check_key(home: Home) -> Finding:
+    """For `doctor`."""
+    again = (
+        f"Delete {home.key_holder} and join again with --key-holder; owners must pin the new key."
+    )
+    try:
+        key = Ledger(home.key_holder).public_key
+    except (EmberError, OSError) as error:
+        return Finding("key", "failed", str(error), f"Run this as the agent's user. Or: {again}")
+    if key is None:
+        return Finding("key", "failed", "it has no key", again)
+    if not is_lasting(home.path):
+        remedy = "A key holder needs a home that is writable, and that outlasts a restart."
+        return Finding("key", "failed", f"{home.path} is read-only or in memory", remedy)
+    return Finding("key", "ok", f"it holds {key}")
 
 
 def _holders_home(home: Path) -> Home:

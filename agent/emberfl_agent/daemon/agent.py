@@ -102,7 +102,7 @@ class Agent:
         key_holding: KeyHolding,
     ) -> None:
         self._device, self._learned, self._joined_at = device, learned, joined_at
-        self._state, self._key_holding = home.state, key_holding
+        self._home, self._key_holding = home, key_holding
         self._promotions = Promotions(device, ModelFiles(home.models, home.path))
         self._base_sender = BaseSender(device)
         self._run_id = secrets.token_hex(6)
@@ -131,7 +131,7 @@ class Agent:
         loops.append(asyncio.create_task(self._key_holding.run()))
         loops.append(asyncio.create_task(self._task_codes.run()))
         loops.append(asyncio.create_task(keep_probing(self._device, self._is_idle)))
-        loops.append(asyncio.create_task(status.serve(self._state, self._status)))
+        loops.append(asyncio.create_task(status.serve(self._home.state, self._status)))
         try:
             done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()  # A bug ends the process, for its service manager to restart.
@@ -166,6 +166,7 @@ class Agent:
             name=device.name,
             running=True,
             tasks=list(device.settings.tasks),
+            holds_keys=self._home.key_holder.exists(),
             task_codes=self._task_codes.codes,
             models=self._promotions.installed.held,
             aggregator=device.link.addresses[0],

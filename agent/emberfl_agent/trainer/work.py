@@ -29,7 +29,7 @@ def carry_out(work: Work, control: Control, send: Callable[[Report], None]) -> R
     """Raises StopRequestedError if told to stop. Nothing is sent once this has ended."""
     torch.set_num_threads(work.threads or _DEFAULT_THREADS)
     load_task(work.source.task)  # First, so that a failure to import it is not put down to a GPU.
-    _require_acceptable(work)
+    _require_same_code(work)
     if work.assignment.job not in _inexact_jobs or not work.may_be_inexact:
         try:
             return _attempt(work, control, send, exact=True)
@@ -54,7 +54,7 @@ def _attempt(
     return result
 
 
-def _require_acceptable(work: Work) -> None:
+def _require_same_code(work: Work) -> None:
     assignment, digest = work.assignment, digest_of(work.source.task)
     if assignment.task_digest not in (None, digest):
         raise WorkError(
@@ -62,10 +62,4 @@ def _require_acceptable(work: Work) -> None:
             f"the job runs the code of {assignment.recipe.task} that has the digest "
             f"{assignment.task_digest}, and this device's has {digest or 'none'}. Give it the "
             "same files as the job began with, or submit a new job",
-        )
-    if assignment.recipe.reproducible and not work.allow_reproducible:
-        raise WorkError(
-            "reproducible_refused",
-            "the job is reproducible, so its operator could repeat this device's random draws, "
-            "and settings.toml has allow_reproducible = false",
         )
