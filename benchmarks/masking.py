@@ -20,6 +20,7 @@ import click
 import numpy as np
 
 from emberfl_agent.key_holder.ledger import Ledger
+from emberfl_aggregator.decisions.masking import ROOM_FOR_NEWCOMERS
 from emberfl_aggregator.decisions.merging.averaging import average
 from emberfl_shared.privacy import envelopes
 from emberfl_shared.privacy.grid import grid_for
@@ -101,6 +102,7 @@ def grid(mnist: Path, devices: int, rounds: int, steps: int, seeds: tuple[int, .
     "Error" is the root mean square of what the grid does to a round's mean, over that of the
     mean's change, in the worst round.
     """
+    most = devices + ROOM_FOR_NEWCOMERS  # as in a default job
     print("| Seed | Plain | Masked | Bits a value, round 1 | Later rounds | Error |")
     print("|---" * 6 + "|")
     for seed in seeds:
@@ -110,10 +112,10 @@ def grid(mnist: Path, devices: int, rounds: int, steps: int, seeds: tuple[int, .
         for number in range(rounds):
             plain = _plain_mean(sites.updates(plain, number))
             updates, base = sites.updates(masked, number), masked
-            rounding = Rounding(sites.layout, grid_for(sites.layout, devices, ranges), devices)
+            rounding = Rounding(sites.layout, grid_for(sites.layout, most, ranges), most)
             bits.append(8 * sum(section.size for section in rounding.sections) / VALUES)
             masked, ranges = mean_without_masks(
-                sites.layout, base, updates, most=devices, weighting="samples", ranges=ranges
+                sites.layout, base, updates, most=most, weighting="samples", ranges=ranges
             )
             exact = _plain_mean(updates)
             errors.append(_distance(masked, exact) / _distance(exact, base))
