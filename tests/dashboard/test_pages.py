@@ -204,3 +204,16 @@ def test_pages_show_versions_and_who_needs_an_upgrade(server, operator):
     assert "it needs an upgrade, as emberfl 0.1.0 lacks" in operator.read("jobs/job").text
     assert "agent 0.2.0" in operator.read("fleet").text
     assert "emberfl 0.1.0" in operator.read("devices/old").text
+
+
+def test_a_job_in_epochs_is_shown_from_its_round_of_statistics_on(server, operator):
+    (device,) = server.join("a")
+    device.capabilities = Capabilities(version="0.3.0", can=CAN)
+    device.check_in()
+    ok(server.submit("first", statistics=True))
+    assert "Statistics" in operator.read("jobs/first").text
+    assert "Statistics" in operator.read("jobs/first/rounds/-1").text
+    ok(server.call("POST", "/jobs/first/cancel"))
+    server.start(epochs=2)
+    assert "at step 0" in operator.read("jobs/job/rounds/1").text
+    assert "epochs" in operator.read("compare").text

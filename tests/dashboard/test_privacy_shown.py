@@ -64,6 +64,7 @@ def test_the_budget_spent_is_the_largest_and_refusals_have_their_reason(served, 
     for device, spent in zip(willing, (2.75, 1.5), strict=True):
         ok(device.deliver(weights(1), spent={"epsilon": spent}))
     served.wait(120, alive=willing)
+    assert 'job_epsilon_spent{name="job"} 2.75' in served.call("GET", "/metrics").text
     for device in willing:
         scored = {"samples": 1000, "metrics": {"accuracy": 0.9}}
         ok(device.put(device.assignment(), "result", evaluation=scored, spent={"epsilon": 2.875}))

@@ -107,7 +107,7 @@ def thinned_history(aggregator: Aggregator, name: str, about: int) -> list[Round
     closed = select(RoundRow).where(RoundRow.job == name, RoundRow.state == "closed")
     with aggregator.database.read() as session:
         latest = queries.latest_round(session, queries.job_named(session, name).name).number
-        kept = (number % (latest // about + 1) == 0) | (number >= latest - 2)
+        kept = (number % (max(latest, 0) // about + 1) == 0) | (number >= latest - 2)
         return round_views.history(session, name, closed.where(kept).order_by(number))
 
 

@@ -135,7 +135,7 @@ class Progress:
         )
         course = time_left.Course(
             pace=self._pace(job, row, len(online)),
-            rounds=max(spec.rounds + 1 - max(row.number, 1), 0),
+            rounds=0 if spec.only else max(spec.rounds + 1 - max(row.number, 1), 0),
             evaluates=spec.final_evaluation,
             fleet=online,
             cohort=row.cohort,
