@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from emberfl_agent.daemon.work.failure_policy import seconds_until_retry
 from emberfl_agent.storage.privacy_ledger import PrivacyLedger
 from emberfl_agent.trainer.private import clipping, private_step
 from emberfl_agent.trainer_messages import Started
@@ -125,6 +126,7 @@ def test_two_pieces_of_work_cannot_both_spend_what_is_left(job_of):
     assert result_of(job.work("b")).spent.exhausted
     assert run(job.work("a"))[-1].error == "budget_spent"
     assert job.spool.work("a").result() is None and not list(job.spool.work("a").path.glob("up*"))
+    assert seconds_until_retry("budget_spent", 1, holds_progress=True, failures_in_steps=1) is None
 
 
 def test_a_budget_for_life_covers_all_jobs(job_of):
@@ -186,6 +188,8 @@ def test_a_task_that_noise_would_not_protect_is_refused(job_of, task, error, cau
     (failed,) = run(job.work("a", recipe=recipe))
     assert failed.error == error and cause in failed.detail
     assert not ledger_of(job).read().jobs
+    if task in ("Normed", "Stepping", "Weighing"):  # It shows without data.
+        assert run(job.work("b", kind="initialize", recipe=recipe))[-1].error == error
 
 
 def audit(job_of, data, weights=4000, guesses=200):

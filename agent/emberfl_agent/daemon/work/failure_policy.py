@@ -17,6 +17,19 @@ PASSING: tuple[ErrorKind, ...] = (
 DEATHS: tuple[ErrorKind, ...] = ("crashed", "hung", "illegal_instruction", "out_of_memory")
 # In the steps, these may follow from the checkpoint itself, and then only a new attempt gets on.
 _MAY_BE_BUILT_IN: tuple[ErrorKind, ...] = ("crashed", "illegal_instruction", "task_error")
+# No later try could deliver the steps that it has taken.
+_FINAL: tuple[ErrorKind, ...] = (
+    "budget_spent",
+    "demands_epsilon",
+    "demands_key_holders",
+    "demands_least_count",
+    "demands_masks",
+    "diverged",
+    "life_budget_spent",
+    "private_loss",
+    "private_task",
+    "reproducible_refused",
+)
 TRIES = 3
 READ_TRIES = 7  # of a checkpoint that cannot be read; their pauses add up to a minute
 MANY_TRIES = 66  # Their pauses add up to an hour.
@@ -49,5 +62,5 @@ def seconds_until_retry(
         hopeless = failures > MANY_TRIES
     else:
         recurring = error in _MAY_BE_BUILT_IN and failures_in_steps > MANY_TRIES
-        hopeless = error == "diverged" or recurring
+        hopeless = error in _FINAL or recurring
     return None if hopeless else min(0.5 * 2.0 ** min(failures - 1, 10), LONGEST_PAUSE)
