@@ -56,7 +56,10 @@ def test_trouble_before_the_steps_never_costs_a_checkpoint(kind, failures):
     pause = failure_policy.seconds_until_retry(
         kind, failures, holds_progress=True, failures_in_steps=0
     )
-    assert kind in ("diverged", "damaged_spool") or 0 < pause <= 60
+    if kind.startswith("demands_") or kind.endswith(("budget_spent", "reproducible_refused")):
+        assert pause is None  # The steps could never be delivered.
+    elif kind not in ("diverged", "damaged_spool", "private_loss", "private_task"):
+        assert 0 < pause <= 60
 
 
 @given(KINDS)
