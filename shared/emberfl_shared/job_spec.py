@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from emberfl_shared.cron import Every
 from emberfl_shared.durations import Duration
 from emberfl_shared.fields import Compression, DeviceLabel, Name
 from emberfl_shared.settings_file import Settings
@@ -96,6 +97,7 @@ class JobSpec(Settings):
     task: Name
     task_version: Annotated[DeviceLabel, Field(coerce_numbers_to_str=True)] | None = _later(None)
     rounds: Positive = 10
+    every: Every | None = _later(None)  # train `rounds` more each time
     devices_per_round: CountOrShare = 10
     quorum: Positive | None = None
     steps: Positive = 50
@@ -274,12 +276,18 @@ class JobSpec(Settings):
         ):
             if is_unused and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} is that of {owner}, which is not set")
+        if self.reinitialize and not self.initial_weights:
+            raise ValueError("reinitialize names tensors of initial_weights, which is not set")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_program(self) -> "JobSpec":
         if self.epochs and "steps" in self.model_fields_set:
             raise ValueError(
                 "steps and epochs both say how long a device trains in a round; leave one out"
             )
-        if self.reinitialize and not self.initial_weights:
-            raise ValueError("reinitialize names tensors of initial_weights, which is not set")
+        if self.every and self.only:
+            raise ValueError("every repeats training, which a job with `only` does none of")
         return self
 
     @model_validator(mode="after")
@@ -314,3 +322,4 @@ class JobChange(Settings):
     devices_per_round: CountOrShare | None = None
     quorum: Positive | None = None
     deadline: RoundDeadline | None = None
+    every: Every | None = _later(None)

@@ -45,7 +45,13 @@ def device_named(session: Session, name: str) -> DeviceRow:
 
 
 def spec_of(job: JobRow) -> JobSpec:
-    return JobSpec.model_validate(job.spec)
+    """Its `rounds` is the number of the present run's last round."""
+    spec = JobSpec.model_validate(job.spec)
+    return spec if job.last_round is None else spec.model_copy(update={"rounds": job.last_round})
+
+
+def last_round_of(job: JobRow) -> int:
+    return job.last_round or int(job.spec["rounds"])
 
 
 def own_assignment(session: Session, device: str, assignment_id: str) -> AssignmentRow:

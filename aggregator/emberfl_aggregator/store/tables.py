@@ -178,6 +178,16 @@ class JobRow(SQLModel, table=True):
     statistics: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # that its task reads
     data_summary: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # whose they are
     epsilon_spent: float = 0  # the most that any device has
+    last_round: int | None = None  # of a repeating job's present run
+    rounds_before: int = 0  # that run
+    runs_done: int = 0
+    run_began_at: float = 0  # 0 for the first
+    resting: bool = False  # between runs
+    next_run_at: float | None = None
+    planned_at: float = 0  # when that was worked out
+    restart_model: str | None = None  # the model blob that a run starts from, if not the latest
+    restart_round: int | None = None  # which made it, until that run begins
+    epsilon_spent_in_run: float = 0
 
 
 class ScoresRow(SQLModel, table=True):
@@ -289,6 +299,7 @@ class RoundRow(SQLModel, table=True):
     rounds_planned: int | None = None  # by the job, when this one opened
     task_version: str | None = None  # of the code that it runs
     task_digest: str | None = None
+    started_from: int | None = None  # the round whose model it began with, if not the one before
 
 
 class AssignmentRow(SQLModel, table=True):

@@ -23,7 +23,8 @@ ItemT = TypeVar("ItemT")
 
 JobState = Literal["running", "paused", "finished", "cancelled", "failed"]
 # A running job is `waiting` for nothing but devices that are off, or `stalled` if it cannot go on.
-JobStatus = Literal[JobState, "waiting", "stalled"]
+# A repeating one is `resting` between its runs.
+JobStatus = Literal[JobState, "waiting", "stalled", "resting"]
 DeviceState = Literal["training", "idle", "paused", "offline", "revoked"]
 DeviceAction = Literal["revoke", "quarantine", "drain", "release", "dismiss"]
 DeviceOrder = Literal[
@@ -277,6 +278,8 @@ class JobSummary(Message):
     scored_samples: int | None = None  # that `metrics` rest on
     scored_devices: int | None = None
     promoted_round: int | None = None
+    runs_done: int | None = None  # None unless it repeats
+    next_run_at: datetime | None = None
 
 
 class JobView(JobSummary):

@@ -40,3 +40,4 @@ def protects_nothing(privacy: Privacy) -> bool:
 class Spent(Message):
     epsilon: Amount  # by one device, on this job so far
     exhausted: bool = False  # It can train no more for it.
+    in_run: Amount | None = None  # of that, in this run, if it is not the first

@@ -276,6 +276,9 @@ class Assignment(Message):
     terms: Terms | None = None  # of its masks, under secure aggregation
     statistics: Statistics = Field(default_factory=dict, exclude_if=lambda pooled: not pooled)
     turns: int | None = None  # under epsilon: the rounds that each device is planned to train in
+    rounds_before: int = 0  # this run of a repeating job
+    run_began_at: float = 0  # It only names the run, as each has a privacy budget of its own.
+    starts_from: int | None = None  # the round that made `model`, if not the one before
 
 
 class Progress(Message):

@@ -28,9 +28,8 @@ def make(
     aggregator: Aggregator, session: Session, devices: Mapping[str, DeviceRow]
 ) -> dict[str, Orders]:
     now, in_hand = aggregator.clock(), queries.open_assignments(session, devices)
-    running = {
-        job.name: job for job in session.exec(select(JobRow).where(JobRow.state == "running"))
-    }
+    at_work = select(JobRow).where(JobRow.state == "running", ~col(JobRow.resting))
+    running = {job.name: job for job in session.exec(at_work)}
     running_tasks, promoted = {job.task for job in running.values()}, promotions.current(session)
     tasks = queries.offers_of(session, devices if running or promoted else ())
     labels = defaultdict(set)
@@ -103,6 +102,9 @@ def describe(
         statistics=job.statistics or {},
         turns=assignment.turns,
         terms=masked_rounds.of(row).terms,
+        rounds_before=job.rounds_before,
+        run_began_at=job.run_began_at,
+        starts_from=row.started_from,
         provided=job.provided,
         frozen_stays=row.kind == "initialize",
         **asdict(KINDS[row.kind].request(spec)),

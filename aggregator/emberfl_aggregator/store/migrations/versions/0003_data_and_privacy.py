@@ -44,6 +44,17 @@ def upgrade() -> None:
         ("devices", "trials", sa.JSON(), "{}"),
         ("rounds", "task_version", sa.String(), None),
         ("rounds", "task_digest", sa.String(), None),
+        ("jobs", "last_round", sa.Integer(), None),
+        ("jobs", "rounds_before", sa.Integer(), "0"),
+        ("jobs", "runs_done", sa.Integer(), "0"),
+        ("jobs", "run_began_at", sa.Float(), "0"),
+        ("jobs", "resting", sa.Boolean(), sa.false()),
+        ("jobs", "next_run_at", sa.Float(), None),
+        ("jobs", "planned_at", sa.Float(), "0"),
+        ("jobs", "restart_model", sa.String(), None),
+        ("jobs", "restart_round", sa.Integer(), None),
+        ("jobs", "epsilon_spent_in_run", sa.Float(), "0"),
+        ("rounds", "started_from", sa.Integer(), None),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
