@@ -57,7 +57,6 @@ class Work(Message):
     accelerator: Accelerator = "cpu"
     may_be_inexact: bool = False  # if the GPU has no deterministic kernel for an operation
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
-    allow_reproducible: bool = True
     ledger: Path | None = None  # of the device's `PrivacyLedger`; None if it cannot keep one
     life_budget: Budget | None = None
     watch: Watch | None = None

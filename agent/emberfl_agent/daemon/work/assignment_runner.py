@@ -186,7 +186,6 @@ class AssignmentRunner:
             may_be_inexact=not self.assignment.recipe.reproducible,
             threads=device.settings.threads,
             min_samples=device.settings.min_samples,
-            allow_reproducible=device.settings.allow_reproducible is not False,
             ledger=device.ledger,
             life_budget=device.settings.privacy.budget,
         )
