@@ -2,8 +2,10 @@
 
     python -m benchmarks.secure_rounds times --mnist DIR --flower VENV
     python -m benchmarks.secure_rounds accuracy --mnist DIR
+    python -m benchmarks.secure_rounds odd-sites --mnist DIR
 
-The model is the paper's CNN, and the set-up is that of `benchmarks.rounds`, with one key holder.
+In the first two the model is the paper's CNN, and the set-up is that of `benchmarks.rounds`, with
+one key holder.
 """
 
 import signal
@@ -12,14 +14,17 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import click
 import torch
 
+from benchmarks.defences import accuracies, play
 from benchmarks.fleet import TRAINING_ONLY, running_fleet
 from benchmarks.flower.launch import flower_rounds, flower_version
 from benchmarks.rounds import FOLDER, print_row, spread
+from benchmarks.sites import data, fleets
 from benchmarks.workload import Workload
 from emberfl_agent.tasks.mnist import Mnist
 from emberfl_cli.demo.data import deal
@@ -82,6 +87,25 @@ def accuracy(mnist: Path, scratch: Path, steps: int, rounds: int, seeds: tuple[i
                 job = fleet.job(rounds, steps, f"{kind}-{seed}", **same, **settings)
                 score = 100 * job.metrics["accuracy"]
                 print(f"seed {seed}, {kind}: {score:.2f}% of {job.scored_samples:,}", flush=True)
+
+
+@main.command()
+@mnist_option
+@click.option("--sites", type=click.IntRange(3), default=6, show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--seed", default=1, show_default=True)
+def odd_sites(mnist: Path, sites: int, rounds: int, seed: int) -> None:
+    """The honest sites of `benchmarks.defences`, in the simulator, which rounds as devices do."""
+    samples, job = data.mnist(mnist), {"rounds": rounds, "seed": seed}
+    print("odd site, start: its accuracy plain and secure; the widest gap at any site")
+    for kind, tuned in product(fleets.HONEST, (False, True)):
+        jobs = (job | settings for settings in KINDS.values())
+        plain, secure = map(accuracies, play(fleets.deal(samples, sites, kind, seed), tuned, *jobs))
+        print(
+            f"{kind}, {'fine-tuning' if tuned else 'from scratch'}: "
+            f"{plain[0]:.1f} and {secure[0]:.1f}; {max(abs(plain - secure)):.1f}",
+            flush=True,
+        )
 
 
 @contextmanager
