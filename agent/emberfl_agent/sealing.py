@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from emberfl_agent.pieces import pieces_of
 from emberfl_shared.errors import BadBlobError
 
 MAGIC = b"EMBS"
@@ -68,17 +69,3 @@ def _cipher(secret: bytes, salt: bytes) -> ChaCha20Poly1305:
 
 def _nonce(number: int, *, last: bool) -> bytes:
     return number.to_bytes(11, "big") + bytes([last])
-
-
-def pieces_of(chunks: Iterable[bytes], sizes: Iterator[int]) -> Iterator[bytes]:
-    """Cut a stream into pieces of these sizes. The last is always short, and may be empty."""
-    parts: list[memoryview] = []
-    wanted = next(sizes)
-    for chunk in chunks:
-        rest = memoryview(chunk)
-        while len(rest) >= wanted:
-            yield b"".join([*parts, rest[:wanted]])
-            parts, rest, wanted = [], rest[wanted:], next(sizes)
-        parts.append(rest)
-        wanted -= len(rest)
-    yield b"".join(parts)

@@ -4,10 +4,14 @@ import os
 
 import numpy as np
 import pytest
+import torch
 
 from emberfl_agent.padding import padded, unpadded
+from emberfl_agent.tasks.bc_resnet import bc_resnet
+from emberfl_agent.trainer import weights
 from emberfl_agent.trainer_messages import Saved
 from emberfl_aggregator.decisions.merging.averaging import average
+from emberfl_shared.privacy.masked_sum import mean_without_masks
 from emberfl_shared.wire.layout import trained
 from emberfl_shared.wire.privacy import NO_PRIVACY
 from tests.support import masked
@@ -87,3 +91,34 @@ def test_padding_comes_off_and_grows_in_few_steps(size, whole):
     content = os.urandom(size)
     chunks = list(padded([content[:10], b"", content[10:]], 1000))
     assert sum(map(len, chunks)) == whole and b"".join(unpadded(chunks)) == content
+
+
+@pytest.mark.slow
+def test_batch_norm_on_raw_inputs_needs_no_tuning():
+    """In the speech task's network, with a site whose inputs are a hundred times the others'."""
+    torch.manual_seed(0)
+    model, ranges = bc_resnet(2, 0.5), None
+    layout = weights.layout_of(model)
+
+    def read():
+        return {name: view.copy() for name, view in weights.read_weights(model, layout).items()}
+
+    def trained_on(scale):
+        weights.load_weights(model, layout, base)
+        optimizer = torch.optim.SGD(model.train().parameters(), lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            scores = model(scale * torch.randn(4, 1, 40, 12))
+            torch.nn.functional.cross_entropy(scores, torch.arange(4) % 2).backward()
+            optimizer.step()
+        return read()
+
+    base = read()
+    for scales in ((30, 30, 30), (30, 30, 3000)):
+        updates = list(zip((50, 4000, 700), map(trained_on, scales), strict=True))
+        expected = average((samples, tensors.items()) for samples, tensors in updates)
+        options = {"most": 5, "weighting": "samples", "ranges": ranges}
+        base, ranges = mean_without_masks(layout, base, updates, **options)
+        for name, tensor in expected.items():
+            np.testing.assert_allclose(base[name], tensor, 1e-5, 2e-5, err_msg=name)
+    assert max(tensor.max() for tensor in base.values()) > 1e4

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from emberfl_agent.daemon.net.link import Link, RefusedError
-from emberfl_agent.sealing import pieces_of
+from emberfl_agent.pieces import pieces_of
 from emberfl_shared.errors import EmberError
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.masking import PART_BYTES, Answer, FrozenSet, RefusedSetError
