@@ -61,16 +61,27 @@ class PlannedCharge(Charge):
 
 
 class Account(Message):
-    """What one device has spent on one job."""
+    """What one device has spent on one job, or on the latest run of one that repeats."""
 
     charges: list[Charge] = Field(default_factory=list)  # for an audit by another accountant
     divergences: Divergences = Field(default_factory=lambda: [0.0] * len(ORDERS))
     order: float | None = None  # at which the job's budget is enforced
     turns: int = 0  # updates that it has been charged for
     exhausted: bool = False  # One of them was planned as the last.
+    run_began_at: float = 0
+    earlier_runs: Divergences | None = None
 
     def epsilon(self, delta: float) -> float:
         return epsilon_of(self.divergences, delta)
+
+    def in_all_runs(self) -> list[float]:
+        return added(filter(None, (self.divergences, self.earlier_runs)))
+
+    def for_run(self, began_at: float) -> "Account":
+        """An earlier run, as of an aggregator that is back from a backup, gets no new budget."""
+        if began_at <= self.run_began_at:
+            return self
+        return Account(run_began_at=began_at, earlier_runs=self.in_all_runs())
 
 
 def added(parts: Iterable[Sequence[float]]) -> list[float]:

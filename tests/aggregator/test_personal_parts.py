@@ -58,10 +58,11 @@ def test_a_lineage_is_what_a_walk_back_through_the_rollbacks_finds(seed):
     rng = random.Random(seed)
     counted = {number: f"u{number}" for number in range(1, 30) if rng.random() < 0.5}
     rolled_back = {number: rng.randrange(number) for number in range(1, 30) if rng.random() < 0.2}
-    for number, found in enumerate(latest_in_each(29, counted, rolled_back)):
+    started_from = {number: rng.randrange(number) for number in range(1, 30) if rng.random() < 0.2}
+    for number, found in enumerate(latest_in_each(29, counted, rolled_back, started_from)):
         at = number
         while at and (at in rolled_back or at not in counted):
-            at = rolled_back.get(at, at - 1)
+            at = rolled_back.get(at, started_from.get(at, at - 1))
         assert found == counted.get(at)
 
 

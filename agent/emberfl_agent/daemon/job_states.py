@@ -32,7 +32,9 @@ class JobStates:
         async with self._settling:
             if not (assignment.local_start or self.folder_of(assignment.job).exists()):
                 return JobStart()
-            return await self._settle(assignment.job, f"?round={max(assignment.round - 1, 0)}")
+            start = assignment.starts_from
+            number = max(assignment.round - 1, 0) if start is None else start
+            return await self._settle(assignment.job, f"?round={number}")
 
     def sweep_soon(self) -> None:
         self._due.set()

@@ -42,7 +42,7 @@ class Entries(Message):
 
     def life(self) -> list[float]:
         """The divergences of all jobs together."""
-        return added(account.divergences for account in self.jobs.values())
+        return added(account.in_all_runs() for account in self.jobs.values())
 
 
 class PrivacyLedger:

@@ -86,9 +86,9 @@ def is_outdated(source: str, wanted: str | None) -> bool:
 
 
 def context_of(assignment: Assignment, device: str) -> Context:
-    """Work before the first round and after the last counts as theirs."""
-    rounds = assignment.rounds or max(assignment.round, 1)
-    number = min(max(assignment.round, 1), rounds)
+    """Work before the first round and after the last counts as theirs. Each run counts from 1."""
+    rounds = (assignment.rounds or max(assignment.round, 1)) - assignment.rounds_before
+    number = min(max(assignment.round - assignment.rounds_before, 1), rounds)
     return Context(number, rounds, device, PooledStatistics(assignment.statistics))
 
 

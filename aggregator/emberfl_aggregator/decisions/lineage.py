@@ -7,7 +7,10 @@ T = TypeVar("T")
 
 
 def latest_in_each(
-    last_round: int, counted: Mapping[int, T], rolled_back: Mapping[int, int]
+    last_round: int,
+    counted: Mapping[int, T],
+    rolled_back: Mapping[int, int],
+    started_from: Mapping[int, int],
 ) -> list[T | None]:
     """By round, the latest of the `counted` that is in that round's model."""
     latest: list[T | None] = []
@@ -15,5 +18,6 @@ def latest_in_each(
         if number in rolled_back:  # What it had counted before the rollback was dropped.
             latest.append(latest[rolled_back[number]])
         else:
-            latest.append(counted.get(number, latest[-1] if latest else None))
+            before = latest[started_from.get(number, -1)] if latest else None
+            latest.append(counted.get(number, before))
     return latest

@@ -1,7 +1,8 @@
 """A job's program: which kind of round comes next.
 
 Round 0 makes the first model, and rounds 1 to `rounds` train it. Statistics come before them all,
-as the model's shape may depend on them.
+as the model's shape may depend on them. The round after them evaluates, and gives its number up if
+the job trains again: `rounds` is then the last round of the present run.
 """
 
 from emberfl_aggregator.decisions.kinds import KINDS

@@ -25,7 +25,9 @@ def facts(privacy: PrivacyView) -> Iterator[tuple[str, str]]:
         yield "Masks", f"only sums of at least {privacy.least_count} devices are unmasked"
         yield "Key holders", ", ".join(privacy.key_holders) or "none"
     if privacy.epsilon is not None:
-        spent = f"epsilon {privacy.epsilon_spent or 0:.3g} of {privacy.epsilon:g}"
+        total, in_run = privacy.epsilon_spent or 0, privacy.epsilon_spent_in_run
+        spent = f"epsilon {total if in_run is None else in_run:.3g} of {privacy.epsilon:g}"
+        spent += f" in this run and {total:.3g} in all," * (in_run is not None)
         yield "Budget spent", f"{spent} at delta {privacy.delta:g}, by the device that spent most"
     if privacy.accuracy_noise is not None:
         points = f"{100 * privacy.accuracy_noise:.2g} points"

@@ -12,6 +12,7 @@ class PrivacyView(Message):
     awaited_key_holders: list[str] = Field(default_factory=list)  # for the round to close
     epsilon: float | None = None  # each device's budget
     epsilon_spent: float | None = None  # the most that any device has spent on the job
+    epsilon_spent_in_run: float | None = None  # of a repeating job, whose budget is for one run
     delta: float | None = None
     accuracy_noise: float | None = None  # the standard deviation of that in the latest score
     switched_off: list[str] = Field(default_factory=list)  # defaults that need one device's figures

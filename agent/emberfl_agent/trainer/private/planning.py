@@ -78,6 +78,8 @@ def charged(account: Account, charge: PlannedCharge) -> Account:
         order=account.order or charge.order,
         turns=account.turns + (charge.turns_left > 0),
         exhausted=account.exhausted or charge.turns_left == 1,
+        run_began_at=account.run_began_at,
+        earlier_runs=account.earlier_runs,
     )
 
 

@@ -11,7 +11,7 @@ from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.private import planning
 from emberfl_agent.trainer.seeding import recipe_digest
 from emberfl_agent.trainer_messages import Work
-from emberfl_shared.privacy_budget import Account, Budget, PlannedCharge, added
+from emberfl_shared.privacy_budget import Account, Budget, PlannedCharge, added, epsilon_of
 from emberfl_shared.wire.privacy import Spent
 
 KEPT_DRAWS = 64  # Work whose draw is forgotten gets a new one, and is charged again.
@@ -32,6 +32,7 @@ class Spending:
             work.life_budget,
         )
         self._budget = Budget.of(assignment.recipe.privacy)
+        self._run_began_at = assignment.run_began_at
         self._secret = bytes.fromhex(work.sealing_secret)
         place = (assignment.id, assignment.kind, self._job, assignment.round)
         given = [*place, assignment.model, assignment.frozen, recipe_digest(assignment.recipe)]
@@ -82,8 +83,15 @@ class Spending:
                 entries = self._with_charge(entries, released.charge)
             # Also if it is there already: a crash may have come before it was synced.
             self._ledger.save(entries.model_copy(update={"draws": [*others, released]}))
-        account = entries.account(self._job)
-        return Spent(epsilon=account.epsilon(self._budget.delta), exhausted=account.exhausted)
+        account, delta = self._account(entries), self._budget.delta
+        return Spent(
+            epsilon=epsilon_of(account.in_all_runs(), delta),
+            in_run=account.epsilon(delta) if account.earlier_runs else None,
+            exhausted=account.exhausted,
+        )
+
+    def _account(self, entries: Entries) -> Account:
+        return entries.account(self._job).for_run(self._run_began_at)
 
     def _draw_for(
         self, samples: int, plan: Callable[[Account], PlannedCharge | None], any_count: bool = False
@@ -93,7 +101,7 @@ class Spending:
             if earlier and (any_count or earlier.samples == samples):
                 self.draw = earlier
                 return
-            if (charge := plan(entries.account(self._job))) is None:
+            if (charge := plan(self._account(entries))) is None:
                 raise self._spent()
             # Noise that is made for many turns would be wasted on the first few.
             entries = self._within_life(entries, planning.rest_of_plan(charge, self._budget))
@@ -105,7 +113,7 @@ class Spending:
 
     def _with_charge(self, entries: Entries, charge: PlannedCharge) -> Entries:
         """Other work may have been charged since this was planned."""
-        account = planning.charged(entries.account(self._job), charge)
+        account = planning.charged(self._account(entries), charge)
         if not self._budget.covers(account.divergences, account.order or charge.order):
             raise self._spent()
         entries = self._within_life(entries, planning.divergences_of(charge))

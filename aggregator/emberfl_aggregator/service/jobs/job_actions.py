@@ -3,19 +3,21 @@
 from sqlmodel import Session, col, select
 from sqlmodel import update as update_rows
 
-from emberfl_aggregator.decisions import lanes, program, rounds, schedule
+from emberfl_aggregator.decisions import lanes, program, rounds, run_times, schedule
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import labels, queries
 from emberfl_aggregator.service.actions import Actor, act, on_job
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.jobs import initial_weights, model_files
+from emberfl_aggregator.service.jobs import initial_weights, job_changes, model_files
 from emberfl_aggregator.service.refusals import ConflictError, UnchangedError
 from emberfl_aggregator.service.rounds import (
     assignments,
     masked_rounds,
+    next_runs,
     round_clock,
     round_driver,
+    runs,
     task_versions,
     unable,
 )
@@ -30,6 +32,7 @@ from emberfl_shared.views import ENDED, JobState
 
 def submit(aggregator: Aggregator, actor: str, spec: JobSpec) -> bool:
     """Whether the job is new. Submitting the same job again changes nothing."""
+    run_times.check(spec.every)
     with aggregator.database.read() as session:
         if _already_submitted(session, spec):
             return False
@@ -58,6 +61,9 @@ def submit(aggregator: Aggregator, actor: str, spec: JobSpec) -> bool:
             roster=_roster(tx.session, meant),
             **start,
         )
+        if spec.every:
+            job.last_round = spec.rounds
+            next_runs.plan(job, tx.now)
         tx.session.add(job)
         tx.session.flush()
         tx.tell("job_submitted", f"job {job.name} was submitted", actor=actor, job=job.name)
@@ -90,42 +96,34 @@ def resume(aggregator: Aggregator, actor: Actor, name: str) -> None:
 def cancel(aggregator: Aggregator, actor: Actor, name: str) -> None:
     story = f"job {name} was cancelled"
     with act(aggregator, actor, on_job(name), "job_cancelled", story) as tx:
-        _unended(tx, name, unless="cancelled").state = "cancelled"
-        row = queries.latest_round(tx.session, name)
-        round_driver.drop(tx, row, "the job was cancelled")
+        job = _unended(tx, name, unless="cancelled")
+        job.state, job.collected, tx.chores = "cancelled", False, True
+        if not job.resting:
+            round_driver.drop(tx, queries.latest_round(tx.session, name), "the job was cancelled")
+        job.resting = False
 
 
 STEERING = {"pause": pause, "resume": resume, "cancel": cancel}
 
 
 def update(aggregator: Aggregator, actor: Actor, name: str, wanted: JobChange) -> None:
+    """A finished job goes on if it is given more rounds, or `every`."""
+    run_times.check(wanted.every)
     changes = wanted.model_dump(exclude_none=True)
     listed = ", ".join(f"{key} = {value}" for key, value in changes.items())
     story = f"job {name} was changed: {listed}"
     with act(aggregator, actor, on_job(name), "job_updated", story, listed) as tx:
-        job = _unended(tx, name)
-        before, spec = queries.spec_of(job), validate(JobSpec, job.spec | changes)
-        row = queries.latest_round(tx.session, name)
-        if program.has_finished_training(before, row.number):
-            raise ConflictError(f"job {name!r} has finished training")
-        if spec == before:
-            raise UnchangedError(f"nothing was changed: job {name} has those settings already")
-        if spec.rounds < row.number:
-            raise ConflictError(f"job {name!r} is already in round {row.number}")
-        fleet_size = len(queries.fleet_of(tx.session, job))
-        # Only a submitted job may count on devices that have yet to join.
-        if spec.quorum != before.quorum and (spec.quorum or 0) > fleet_size:
-            raise EmberError(
-                f"quorum ({spec.quorum}) is above the number of devices that the job can use "
-                f"({fleet_size}), so no round would close"
-            )
-        schedule.check(spec, fleet_size)
-        job.spec = spec.model_dump(mode="json")
-        driver.refit_quorum(StoredJob(tx, job, row), may_rise=False)
+        job = queries.job_named(tx.session, name)
+        if job.state != "finished" or job.spec.get("only"):
+            _unended(tx, name)
+        job_changes.apply(tx, job, changes)
 
 
 def roll_back(aggregator: Aggregator, actor: Actor, name: str, number: int) -> None:
-    """The open round ends with that round's model as its own, and the job gets one round more."""
+    """The open round ends with that round's model as its own, and the job gets one round more.
+
+    Between the runs of a repeating job, the next run starts from that model.
+    """
     subject, story = (
         on_job(name, minds_rounds=True),
         f"job {name} was rolled back to round {number}",
@@ -133,7 +131,12 @@ def roll_back(aggregator: Aggregator, actor: Actor, name: str, number: int) -> N
     with act(aggregator, actor, subject, "job_rolled_back", story, number) as tx:
         job = queries.job_named(tx.session, name)
         row = queries.latest_round(tx.session, name)
-        if job.state in ENDED or program.has_finished_training(queries.spec_of(job), row.number):
+        if job.resting:
+            runs.start_next_from(job, model_files.kept_model(tx.session, job, number)[1], number)
+            return
+        if job.next_run_at and job.state not in ENDED and not runs.is_training(job, row):
+            raise ConflictError(f"job {name!r} is scoring its run; roll it back once it rests")
+        if not runs.is_training(job, row):
             raise ConflictError(
                 f"job {name!r} trains no more; export or promote round {number}, or start a new "
                 "job from that export"
@@ -152,8 +155,9 @@ def roll_back(aggregator: Aggregator, actor: Actor, name: str, number: int) -> N
         kept = queries.round_numbered(tx.session, name, number)
         row.rolled_back_to, row.metrics = number, kept.metrics
         row.scored_samples, row.scored_devices = kept.scored_samples, kept.scored_devices
-        spec = validate(JobSpec, job.spec | {"rounds": job.spec["rounds"] + 1})
-        job.spec, job.optimizer, job.typical_norm = spec.model_dump(mode="json"), None, None
+        runs.set_last_round(job, queries.last_round_of(job) + 1)
+        validate(JobSpec, job.spec)
+        job.optimizer = job.typical_norm = None
         driver.open_round(StoredJob(tx, job, row), row.number + 1)
 
 

@@ -59,14 +59,24 @@ class _History:
         last = max((number for number, _, _ in closed), default=0)
         rolled_back = {number: to for number, _, to in closed if to is not None}
         trained = {number: KINDS[kind].trains for number, kind, _ in closed}
-        self.undecided: list[str] = []
-        self._updates = latest_in_each(last, self._counted(trained), rolled_back)
-        self._is_trained = latest_in_each(
-            last, {n: True for n in trained if trained[n]}, rolled_back
+        restarts = select(RoundRow.number, RoundRow.started_from).where(
+            RoundRow.job == job.name, col(RoundRow.started_from).is_not(None)
         )
-        self._wanted.add(last)
+        started_from = {number: start or 0 for number, start in session.exec(restarts)}
+        self.undecided: list[str] = []
+        self._updates = latest_in_each(
+            last, self._counted(trained, started_from), rolled_back, started_from
+        )
+        self._is_trained = latest_in_each(
+            last, {n: True for n in trained if trained[n]}, rolled_back, started_from
+        )
+        self._wanted |= {last, started_from.get(last + 1, last)}
+        if job.restart_round is not None:
+            self._wanted.add(job.restart_round)
 
-    def _counted(self, closed: dict[int, bool]) -> dict[int, AcceptedUpdate]:
+    def _counted(
+        self, closed: dict[int, bool], started_from: dict[int, int]
+    ) -> dict[int, AcceptedUpdate]:
         """By the round that counted it. It also notes the work that is undecided."""
         job, row = self._job.name, AssignmentRow
         sha256 = col(row.result)["sha256"].as_string()
@@ -84,7 +94,7 @@ class _History:
                     counted[counted_in] = AcceptedUpdate(job=job, assignment=name, sha256=digest)
             elif not self.is_over and (state in UNDECIDED or (state == "delivered" and digest)):
                 self.undecided.append(name)  # One that is delivered may yet be withdrawn.
-                self._wanted.add(max(number - 1, 0))
+                self._wanted.add(started_from.get(number, max(number - 1, 0)))
         return counted
 
     def start(self, number: int | None) -> JobStart:

@@ -6,6 +6,7 @@ from emberfl_aggregator.decisions import budgets, program
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Transaction
+from emberfl_aggregator.service.rounds import runs
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
@@ -33,7 +34,8 @@ def planned_turns(session: Session, job: JobRow, row: RoundRow) -> int | None:
     if not covers(job, row):
         return None
     size = paging.count(session, queries.usable_by(job)) if job.roster is None else len(job.roster)
-    return budgets.planned_turns(job.spec["rounds"], row.cohort + max(row.spares, 0), size)
+    rounds = queries.last_round_of(job) - job.rounds_before
+    return budgets.planned_turns(rounds, row.cohort + max(row.spares, 0), size)
 
 
 def spent_devices(session: Session, job: JobRow) -> set[str]:
@@ -49,6 +51,8 @@ def hear(tx: Transaction, assignment: AssignmentRow, spent: Spent | None) -> Non
     if epsilon := queries.spec_of(job).privacy.epsilon:
         spent = spent or Spent(epsilon=epsilon, exhausted=True)
         job.epsilon_spent = max(job.epsilon_spent, spent.epsilon)
+        in_run = spent.epsilon if spent.in_run is None else spent.in_run
+        job.epsilon_spent_in_run = max(job.epsilon_spent_in_run, in_run)
         participant = queries.participant_in(tx.session, job.name, assignment.device)
         participant.budget_spent |= spent.exhausted
 
@@ -73,7 +77,7 @@ def end_training_if_spent(tx: Transaction, job: JobRow, row: RoundRow) -> None:
 def end_training(tx: Transaction, job: JobRow, last: RoundRow) -> None:
     spec = queries.spec_of(job)
     if not program.has_finished_training(spec, last.number + 1):
-        job.spec = job.spec | {"rounds": last.number}
+        runs.set_last_round(job, last.number)
         story = f"its privacy budget is spent, after {last.number} of {spec.rounds} rounds"
         tx.tell("notice", f"job {job.name}: {story}", job=job.name, number=last.number)
 

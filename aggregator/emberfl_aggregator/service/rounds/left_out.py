@@ -50,7 +50,7 @@ def find(session: Session, job: JobRow, now: float) -> LeftOut:
     devices = queries.devices_named(session, first)
     theirs = (AssignmentRow.job == job.name, col(AssignmentRow.device).in_(first))
     training = select(AssignmentRow).where(
-        *theirs, col(AssignmentRow.round).between(1, job.spec["rounds"])
+        *theirs, col(AssignmentRow.round).between(1, queries.last_round_of(job))
     )
     telling_last = (col(AssignmentRow.state) == "failed", col(AssignmentRow.assigned_at))
     latest = {a.device: a for a in session.exec(training.order_by(*telling_last))}

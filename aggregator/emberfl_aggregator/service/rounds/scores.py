@@ -35,8 +35,10 @@ def record(
 ) -> None:
     for assignment in (*counted, *_quarantined_in(tx.session, row)):
         drop_sums(assignment)
-    if scores:
+    if scores and row.started_from is None:
         scored = tx.session.get_one(RoundRow, (row.job, scores.round))
+        if scored.metrics and scored.rolled_back_to is None:
+            return  # The evaluation that ended a run rests on more samples.
         scored.metrics = scores.metrics
         scored.scored_samples, scored.scored_devices = scores.samples, scores.device_count
         tx.session.merge(ScoresRow(job=row.job, scores=scores.model_dump(mode="json")))

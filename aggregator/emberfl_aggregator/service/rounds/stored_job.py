@@ -16,11 +16,11 @@ from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.service.rounds import (
     assigning,
     assignments,
-    left_out,
     liveness,
     masked_rounds,
     open_work,
     round_clock,
+    runs,
 )
 from emberfl_aggregator.service.rounds.stored_fleet import StoredFleet
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
@@ -74,6 +74,7 @@ class StoredJob:
             watched_at=self.now,
             base_model=(before.model or before.base_model) if before else None,
         )
+        runs.give_start(self._job, self._latest)
         self._tx.session.add(self._latest)
         if kind.is_masked(self.spec):
             self.set_terms()
@@ -134,10 +135,7 @@ class StoredJob:
         return self._tx.session.exec(select(func.min(RoundRow.deadline)).where(*so_far)).one()
 
     def finish(self) -> None:
-        job = self._job
-        job.left_out = left_out.find(self._tx.session, job, self.now)._asdict()
-        job.state = "finished"
-        self._tx.tell("job_finished", f"job {job.name} finished", job=job.name)
+        runs.end(self._tx, self._job)
 
     def assign(self, reasons: Mapping[str, str], *, scores_only: bool = False) -> None:
         if reasons:

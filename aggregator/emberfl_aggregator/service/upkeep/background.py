@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import findings, promotions
-from emberfl_aggregator.service.rounds import aggregation, round_driver
+from emberfl_aggregator.service.rounds import aggregation, next_runs, round_driver
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
 
@@ -28,6 +28,7 @@ def sweep(aggregator: Aggregator, *, forgive: bool = False) -> None:
     forgive = forgive or aggregator.outage.turns_devices_away
     with aggregator.transaction() as tx:
         round_driver.sweep(tx, forgive=forgive)
+        next_runs.begin_due(tx)
         findings.end_unanswered(tx)
         if aggregator.database.is_shared and aggregator.averaging:
             aggregation.keep_claims(tx)

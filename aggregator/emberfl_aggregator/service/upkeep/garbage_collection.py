@@ -53,7 +53,10 @@ def needed_models(session: Session, job: JobRow) -> tuple[set[str], set[str]]:
     kept = list(queries.kept_models(session, job).values())
     trained_on = {base for _, of_job, base in in_use(session) if base and of_job == job.name}
     own_frozen = None if job.base_state else job.frozen
-    pinned = {*filter(None, (own_frozen, job.local_start, job.initial)), *trained_on}
+    pinned = {
+        *filter(None, (own_frozen, job.local_start, job.initial, job.restart_model)),
+        *trained_on,
+    }
     if job.state in ("finished", "cancelled"):  # One that has failed may be resumed.
         return {*kept, *pinned}, set()
     return {*kept, *pinned, *filter(None, [job.optimizer])}, {*kept[:1], *pinned}
@@ -87,11 +90,17 @@ def _collect_models(aggregator: Aggregator) -> None:
         needs = [needed_models(session, job) for job in jobs]
     for job, need in zip(jobs, needs, strict=True):
         listed = set(aggregator.models.unneeded(models_folder(job.name), *need))
-        if listed or job.state in ENDED:
-            _delete_models(aggregator, job.name, listed, for_good=job.state in ENDED)
+        if listed or _standstill(job):
+            _delete_models(aggregator, job.name, listed, _standstill(job))
 
 
-def _delete_models(aggregator: Aggregator, name: str, listed: set[str], *, for_good: bool) -> None:
+def _standstill(job: JobRow) -> tuple[str, int, str | None] | None:
+    """None unless the job makes no models for now. It differs if the job has moved meanwhile."""
+    is_still = job.state in ENDED or job.resting
+    return (job.state, job.runs_done, job.restart_model) if is_still else None
+
+
+def _delete_models(aggregator: Aggregator, name: str, listed: set[str], standstill: object) -> None:
     """As the one writer, since a model that is being made has a blob before it has a row.
 
     Only what was listed beforehand goes, as a replica can lose that turn without noticing.
@@ -103,7 +112,7 @@ def _delete_models(aggregator: Aggregator, name: str, listed: set[str], *, for_g
             unneeded = aggregator.models.unneeded(folder, *needed_models(tx.session, job))
             for key in listed.intersection(unneeded):
                 aggregator.blobs.delete(key)
-            if for_good:
+            if standstill and standstill == _standstill(job):
                 aggregator.blobs.settle(folder)
                 job.collected = True
     if job.collected:

@@ -157,7 +157,7 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
     )
     return JobView(
         **dict(_summary(progress, job, recent)),
-        spec=spec,
+        spec=spec.model_copy(update={"rounds": job.spec["rounds"]}),
         spent=spent_by(session, name),
         participation=selection.participation(asked.all(), fleet_size),
         task_code=task_versions.of_job(job),
@@ -195,7 +195,9 @@ def _summary(progress: Progress, job: JobRow, recent: Sequence[RoundRow]) -> Job
         reason=progress.reason(job, done),
         stalled=status == "stalled",
         rounds_done=done,
-        rounds_planned=job.spec["rounds"],
+        rounds_planned=queries.last_round_of(job),
+        runs_done=job.runs_done if job.next_run_at else None,
+        next_run_at=moment(job.next_run_at) if job.next_run_at and job.state not in ENDED else None,
         seconds_left=progress.seconds_left(job),
         submitted_at=moment(job.submitted_at),
         metrics=scored.metrics if scored else {},

@@ -33,6 +33,7 @@ def of_job(
         awaited_key_holders=masking.awaited if masked_rounds.is_frozen(latest) else [],
         epsilon=privacy.epsilon,
         epsilon_spent=privacy.epsilon and job.epsilon_spent,
+        epsilon_spent_in_run=job.epsilon_spent_in_run if privacy.epsilon and spec.every else None,
         delta=privacy.epsilon and privacy.delta,
         accuracy_noise=noise,
         switched_off=spec.switched_off,

@@ -8,7 +8,15 @@ from typing import Any
 from sqlalchemy import select as select_columns
 from sqlmodel import Session, case, col, func, select
 
-from emberfl_aggregator.decisions import advice, program, rounds, schedule, time_left, waiting
+from emberfl_aggregator.decisions import (
+    advice,
+    program,
+    rounds,
+    run_times,
+    schedule,
+    time_left,
+    waiting,
+)
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import paging, queries
@@ -45,11 +53,13 @@ class Progress:
         self._reading = Transaction(session, self.now, aggregator.heartbeats, aggregator.replica)
 
     def status(self, job: JobRow) -> JobStatus:
-        return self._running[job.name].status if job.state == "running" else job.state
+        if job.state != "running":
+            return job.state
+        return "resting" if job.resting else self._running[job.name].status
 
     def reason(self, job: JobRow, done: int) -> str:
         if job.state == "running":
-            return self._running[job.name].reason
+            return _rest(job) if job.resting else self._running[job.name].reason
         reason = job.reason or f"{job.state} after {done} round{'s' * (done != 1)}"
         latest = queries.latest_round(self.session, job.name)
         after_training = program.has_finished_training(queries.spec_of(job), latest.number)
@@ -90,8 +100,8 @@ class Progress:
 
     @cached_property
     def _running(self) -> dict[str, _Running]:
-        jobs = self.session.exec(select(JobRow).where(JobRow.state == "running")).all()
-        return {job.name: self._look_at(job) for job in jobs}
+        at_work = select(JobRow).where(JobRow.state == "running", ~col(JobRow.resting))
+        return {job.name: self._look_at(job) for job in self.session.exec(at_work).all()}
 
     def _look_at(self, job: JobRow) -> _Running:
         session, now, row = self.session, self.now, queries.latest_round(self.session, job.name)
@@ -198,6 +208,12 @@ class Progress:
 def recent_rounds(session: Session, job: JobRow) -> Sequence[RoundRow]:
     newest = queries.trained_rounds(job.name).order_by(col(RoundRow.number).desc())
     return session.exec(newest.limit(advice.RECENT_ROUNDS)).all()
+
+
+def _rest(job: JobRow) -> str:
+    due = run_times.local_time(job.spec["every"], job.next_run_at or 0)
+    start = f", from the model of round {job.restart_round}" * bool(job.restart_round)
+    return f"run {job.runs_done} is done; the next begins on {due}{start}"
 
 
 def _work_for(session: Session, row: RoundRow) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import select as select_columns
-from sqlmodel import Session, case, col, select
+from sqlmodel import Session, case, col, func, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions import lanes
@@ -36,9 +36,8 @@ _IN_TROUBLE_FIRST = case(
 
 def undone(session: Session, job: str) -> Callable[[int], bool]:
     """Says of a round whether the job's model no longer descends from it."""
-    rollbacks = select(RoundRow.number, RoundRow.rolled_back_to).where(
-        RoundRow.job == job, col(RoundRow.rolled_back_to).is_not(None)
-    )
+    back_to = func.coalesce(RoundRow.rolled_back_to, RoundRow.started_from)
+    rollbacks = select(RoundRow.number, back_to).where(RoundRow.job == job, back_to.is_not(None))
     gaps: list[range] = []
     for number, restored in session.exec(rollbacks.order_by(col(RoundRow.number).desc())):
         if not any(number in gap for gap in gaps):
