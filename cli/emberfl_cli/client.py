@@ -98,11 +98,7 @@ class Client(Connection):
         return self._all(Page[TokenSummary], "/tokens")
 
     def revoke_token(self, name: str, *, seen: int | None = None) -> None:
-        def send(headers: dict[str, str]) -> None:
-            with self._request("DELETE", route("tokens", name), headers=headers):
-                pass
-
-        self._once(seen, send)
+        self._delete(seen, route("tokens", name))
 
     def create_login_link(self) -> LoginLink:
         return self._call(LoginLink, "POST", "/login-links")
@@ -126,7 +122,7 @@ class Client(Connection):
         return self._call(JobView, "GET", route("jobs", name), limit=0)
 
     def job(self, name: str, after: int = 0) -> JobView:
-        """With every closed round that is numbered above `after`."""
+        """With every closed round above `after` that has not been thinned."""
         rounds: list[RoundView] = []
         while True:
             view = self._call(JobView, "GET", route("jobs", name), after=after, limit=500)
@@ -141,6 +137,9 @@ class Client(Connection):
 
     def update_job(self, name: str, change: JobChange, *, seen: int | None = None) -> JobView:
         return self._act(seen, JobView, "PATCH", route("jobs", name), change)
+
+    def delete_job(self, name: str, *, seen: int | None = None) -> None:
+        self._delete(seen, route("jobs", name))
 
     def roll_back(self, name: str, round_number: int, *, seen: int | None = None) -> JobView:
         return self._act(seen, JobView, "POST", route("jobs", name, "rollback"), round=round_number)
@@ -259,6 +258,13 @@ class Client(Connection):
         **query: Any,
     ) -> T:
         return self._once(seen, partial(self._call, answer, method, path, body, **query))
+
+    def _delete(self, seen: int | None, path: str) -> None:
+        def send(headers: dict[str, str]) -> None:
+            with self._request("DELETE", path, headers=headers):
+                pass
+
+        self._once(seen, send)
 
     def _once(self, seen: int | None, send: Callable[[dict[str, str]], T]) -> T:
         tries = 0

@@ -267,3 +267,16 @@ def test_masking_holder(tmp_path):
 
 def test_masking_grid(run, mnist):
     assert "| 0 |" in run(f"masking grid --mnist {mnist} --rounds 2 --steps 1 --seed 0")
+
+
+def test_private_accuracy(run, mnist, tmp_path):
+    shutil.copytree(mnist, tmp_path / "out/device")
+    job = 'task = "private-mnist"\nrounds = 1\nsteps = 2\ndevices_per_round = 1\n'
+    (tmp_path / "job.toml").write_text(job)
+    task = f"{ROOT}/examples/private_mnist/task.py:PrivateMnist"
+    assert "| 3 | " in run(f"private_accuracy out job.toml --task {task} --epsilons 3")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_private_step(run, mnist):
+    assert "| Opacus, default |" in run(f"private_step --mnist {mnist} --turns 1", BATCH_SIZE=4)

@@ -31,9 +31,9 @@ IS_USABLE = ~col(DeviceRow.revoked) & ~col(DeviceRow.quarantined) & ~col(DeviceR
 
 
 def job_named(session: Session, name: str) -> JobRow:
-    if job := session.get(JobRow, name):
+    if (job := session.get(JobRow, name)) and not job.deleted:
         return job
-    names = session.exec(select(JobRow.name))
+    names = session.exec(select(JobRow.name).where(~col(JobRow.deleted)))
     raise NotFoundError(f"there is no job {name!r}{suggest(name, names)}")
 
 

@@ -109,6 +109,7 @@ class FleetRow(SQLModel, table=True):
 
     id: int = Field(default=ONLY, primary_key=True)
     history: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
+    jobs_deleted: int = 0
 
 
 class OfferRow(SQLModel, table=True):
@@ -188,6 +189,11 @@ class JobRow(SQLModel, table=True):
     restart_model: str | None = None  # the model blob that a run starts from, if not the latest
     restart_round: int | None = None  # which made it, until that run begins
     epsilon_spent_in_run: float = 0
+    thinned_to: int = 0  # the last round of which only figures are left
+    thinned_jumps: list[Any] = Field(default_factory=list, sa_type=JSON)  # rollbacks up to there
+    predates_thinning: bool = False
+    spent: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its rounds' totals
+    deleted: bool = False  # It is hidden, and its rows and blobs are on their way out.
 
 
 class ScoresRow(SQLModel, table=True):
@@ -251,10 +257,16 @@ class ParticipantRow(SQLModel, table=True):
         default=None, sa_type=BigInteger
     )  # in a round, if the job is in epochs
     budget_spent: bool = False
+    thinned_updates: list[Any] = Field(default_factory=list, sa_type=JSON)  # that a model rests on
 
 
 class RoundRow(SQLModel, table=True):
     __tablename__ = "rounds"
+    __table_args__ = (
+        Index(None, "job", "deadline"),
+        Index(None, "job", "rolled_back_to"),
+        Index(None, "job", "started_from"),
+    )
 
     job: str = Field(primary_key=True, foreign_key="jobs.name")
     number: int = Field(primary_key=True)
@@ -306,7 +318,9 @@ class AssignmentRow(SQLModel, table=True):
     __tablename__ = "assignments"
     __table_args__ = (
         UniqueConstraint("job", "round", "device", "attempt"),
+        Index(None, "device", "assigned_at"),
         Index(None, "device", "state"),
+        Index(None, "job", "device", "counted_in"),
         Index(None, "job", "counted_in"),
         Index(None, "job", "state"),
     )
@@ -348,6 +362,26 @@ class AssignmentRow(SQLModel, table=True):
         False  # Its device was asked for the frozen tensors, and could not send them.
     )
     turns: int | None = None  # that its noise is planned for, under epsilon
+
+
+class ArchiveRow(SQLModel, table=True):
+    """The figures of some thinned rounds, which `round_archive` packs."""
+
+    __tablename__ = "archives"
+
+    job: str = Field(primary_key=True, foreign_key="jobs.name")
+    block: int = Field(primary_key=True)
+    packed: bytes
+
+
+class InheritanceRow(SQLModel, table=True):
+    """A device's local tensors for the start of a job, from an earlier job that was deleted."""
+
+    __tablename__ = "inheritances"
+
+    job: str = Field(primary_key=True, foreign_key="jobs.name")
+    device: str = Field(primary_key=True, foreign_key="devices.name", index=True)
+    start: dict[str, Any] = Field(sa_type=JSON)
 
 
 class EventRow(SQLModel, table=True):

@@ -236,6 +236,7 @@ class RoundDetail(RoundView):
     seconds_left: float | None  # while open: to its deadline, or to the end of slower work
     assignments: Page[AssignmentView]  # those with trouble first
     timeline: Timeline  # of the same devices
+    thinned: bool = False  # Only its figures are left, and nothing on single devices.
 
 
 class Extension(Settings):
@@ -303,6 +304,7 @@ class JobView(JobSummary):
     promoted: Promoted | None = None
     rounds: list[RoundView]  # closed ones
     current: RoundView | None
+    thinned_rounds: int = 0  # Of so many, from the first on, only `history` has the figures.
 
     def otherwise_left_out(self) -> tuple[dict[str, str], int]:
         """`left_out` and its count, less what `unable` says already."""

@@ -374,6 +374,7 @@ class Orders(Message):
     send_capabilities: bool = False  # The aggregator lacks those that the digest stands for.
     send_base: BaseRequest | None = None
     sets: list[Name] = Field(default_factory=list)  # that await this key holder's answer
+    jobs_deleted: int = 0  # so far; when it changes, a device looks for what it can free
 
 
 class ProgressNote(Message):

@@ -12,7 +12,7 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.service.rounds import masked_rounds
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, LabelRow
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, FleetRow, JobRow, LabelRow
 from emberfl_shared.wire.protocol import Assignment, BaseRequest, Orders, Plan, RemoteCheckpoint
 
 MAX_BASES = 8
@@ -47,6 +47,7 @@ def make(
     }
     holds_keys = any(device.holder_key for device in devices.values())
     sets = masked_rounds.awaiting(session) if holds_keys else {}
+    fleet = session.get(FleetRow, FleetRow.ONLY)
 
     @cache
     def kept(job: str) -> list[str]:
@@ -68,6 +69,7 @@ def make(
             promotions=promotions.lacked_by(device, offered),
             send_capabilities=device.can is None,
             sets=sets.get(name, []),
+            jobs_deleted=fleet.jobs_deleted if fleet else 0,
             send_base=wanted_bases.get(name),
         )
 

@@ -19,6 +19,23 @@ def upgrade() -> None:
         sa.Column("published_by", sa.String(), nullable=False),
         sa.PrimaryKeyConstraint("task", "key_id", "version", name=op.f("pk_publications")),
     )
+    op.create_table(
+        "archives",
+        sa.Column("job", sa.String(), nullable=False),
+        sa.Column("block", sa.Integer(), nullable=False),
+        sa.Column("packed", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["job"], ["jobs.name"], name=op.f("fk_archives_job")),
+        sa.PrimaryKeyConstraint("job", "block", name=op.f("pk_archives")),
+    )
+    op.create_table(
+        "inheritances",
+        sa.Column("job", sa.String(), nullable=False),
+        sa.Column("device", sa.String(), nullable=False),
+        sa.Column("start", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["job"], ["jobs.name"], name=op.f("fk_inheritances_job")),
+        sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_inheritances_device")),
+        sa.PrimaryKeyConstraint("job", "device", name=op.f("pk_inheritances")),
+    )
     for table, name, kind, default in (
         ("devices", "holder_key", sa.String(), None),
         ("jobs", "grid", sa.JSON(), None),
@@ -55,7 +72,23 @@ def upgrade() -> None:
         ("jobs", "restart_round", sa.Integer(), None),
         ("jobs", "epsilon_spent_in_run", sa.Float(), "0"),
         ("rounds", "started_from", sa.Integer(), None),
+        ("jobs", "thinned_to", sa.Integer(), "0"),
+        ("jobs", "thinned_jumps", sa.JSON(), "[]"),
+        ("jobs", "predates_thinning", sa.Boolean(), sa.true()),
+        ("jobs", "spent", sa.JSON(), None),
+        ("jobs", "deleted", sa.Boolean(), sa.false()),
+        ("participants", "thinned_updates", sa.JSON(), "[]"),
+        ("fleet", "jobs_deleted", sa.Integer(), "0"),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
         )
+    for table, *columns in (
+        ("assignments", "device", "assigned_at"),
+        ("assignments", "job", "device", "counted_in"),
+        ("inheritances", "device"),
+        ("rounds", "job", "deadline"),
+        ("rounds", "job", "rolled_back_to"),
+        ("rounds", "job", "started_from"),
+    ):
+        op.create_index(op.f("_".join(["ix", table, *columns])), table, columns)
