@@ -117,6 +117,16 @@ def summarise(aggregator: Aggregator, among: DeviceFilter | None = None) -> Flee
     return FleetSummary(devices=sum(states.values()), states=states, outage=outage, **totals)
 
 
+def in_trouble(aggregator: Aggregator) -> set[str]:
+    troubled = select(col(DeviceRow.name)).where(_in_trouble(_judged_at(aggregator)) == 1)
+    with aggregator.database.read() as session:
+        return set(session.scalars(troubled))
+
+
+def troubles_of(session: Session, names: list[str], now: float) -> dict[str, str | None]:
+    return {view.name: view.trouble for view in _views(session, names, now)}
+
+
 def show_device(aggregator: Aggregator, name: str) -> DeviceDetail:
     with aggregator.database.read() as session:
         queries.device_named(session, name)
