@@ -11,6 +11,9 @@
     join_token: "{{ emberfl_token | default(lookup('ansible.builtin.env', 'EMBERFL_JOIN_TOKEN')) }}"
     join_options: ["--token-file=-", "--name={{ emberfl_name | default(inventory_hostname) }}"]
     task_options: ["--task={{ emberfl_task | default('') }}", "--data={{ emberfl_data | default('') }}"]
+    key_options: >-
+      {{ (['--trust=/opt/emberfl-source/trusted.pub'] if emberfl_trust is defined else [])
+         + (['--key-holder'] if emberfl_key_holder | default(false) | bool else []) }}
 
   tasks:
     - name: Install from a copy of the source
@@ -59,6 +62,21 @@
             directory_mode: "0755"
           loop: "{{ emberfl_task_files | default([]) }}"
 
+        - name: Check that the key to trust is a public one
+          ansible.builtin.assert:
+            that: "'PRIVATE KEY' not in lookup('ansible.builtin.file', emberfl_trust)"
+            fail_msg: emberfl_trust is a private key, which no device needs; give its .pub file
+            quiet: true
+          when: emberfl_trust is defined
+
+        - name: Copy the key to trust
+          ansible.builtin.copy:
+            src: "{{ emberfl_trust }}"
+            dest: /opt/emberfl-source/trusted.pub
+            mode: "0644"
+          when: emberfl_trust is defined
+          changed_when: false
+
         - name: See whether the device has joined
           ansible.builtin.stat:
             path: /var/lib/emberfl-agent/membership.json
@@ -67,7 +85,7 @@
         - name: Run the installer
           ansible.builtin.command:
             argv: >-
-              {{ ['/opt/emberfl-source/deploy/install'] + task_options
+              {{ ['/opt/emberfl-source/deploy/install'] + task_options + key_options
                  + ([] if membership.stat.exists else join_options)
                  + emberfl_options | default([]) }}
             stdin: "{{ join_token }}"

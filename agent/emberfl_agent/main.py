@@ -12,6 +12,7 @@ COMMANDS = (
     ("run", "run:run", "Check in, train and checkpoint until stopped."),
     ("status", "status:status", "Show what the agent is doing and why."),
     ("task", "task:task_group", "Change the tasks that this device offers."),
+    ("trust", "trust:trust_group", "Choose whose signed task code this device runs."),
 )
 
 

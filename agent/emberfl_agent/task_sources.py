@@ -42,6 +42,16 @@ def file_origin(source: str) -> Origin | None:
     return Origin(path=path, folder=path.parent) if path.name.endswith(".py") else None
 
 
+def origin_by_path(source: str) -> Origin | None:
+    """Also for `/folder/package.module:Class`, as which a published package is loaded."""
+    where = source.rpartition(":")[0]
+    if where.endswith(".py") or not where.startswith("/"):
+        return file_origin(source)
+    root, module = Path(where).parent, Path(where).name
+    origin = Origin(path=root, module=module, folder=root / module.partition(".")[0])
+    return origin.model_copy(update={"path": origin.find(module) or root / f"{module}.py"})
+
+
 def read_sources(origin: Origin) -> dict[str, Source]:
     """The task's module and all of its own that it imports, by name.
 

@@ -17,7 +17,7 @@ from emberfl_shared.privacy_budget import Budget
 from emberfl_shared.wire.conditions import Processor
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.job_updates import JobStart
-from emberfl_shared.wire.protocol import Assignment, ErrorKind, Plan, Result
+from emberfl_shared.wire.protocol import Assignment, CodeOffer, ErrorKind, Plan, Result, TaskCode
 
 Accelerator = Literal["auto", "cpu", "cuda"]
 MIN_SAMPLES = 10  # distinct ones behind an update, unless the owner says otherwise
@@ -76,6 +76,25 @@ class Probe(Message):
     """Take the test step on the GPU, if there is one."""
 
     type: Literal["probe"] = "probe"
+
+
+class Try(Message):
+    """For `commands/code_trial.py`, which answers with `Tried` or `Failed`."""
+
+    type: Literal["try"] = "try"
+    offer: CodeOffer
+    archive: Path | None  # None if `folder` holds its files already
+    folder: Path
+    source: TaskSource
+    scratch: Path
+    threads: int | None
+    accelerator: Accelerator
+
+
+class Tried(Message):
+    type: Literal["tried"] = "tried"
+    code: TaskCode
+    layout_sha256: str
 
 
 class Replan(Message):
@@ -186,8 +205,8 @@ class Failed(Message):
     data: DataTrouble | None = None
 
 
-Command = Work | Inspect | Probe | Replan | Stop
-FinalReport = Inspected | Finished | Stopped | Outdated | Failed
+Command = Work | Inspect | Probe | Replan | Stop | Try
+FinalReport = Inspected | Finished | Stopped | Outdated | Tried | Failed
 Report = Alive | Placed | Observed | Started | Stepped | Saved | SaveFailed | FinalReport
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="type")])

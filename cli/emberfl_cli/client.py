@@ -45,6 +45,7 @@ from emberfl_shared.views import (
 from emberfl_shared.views.findings import Findings
 from emberfl_shared.views.login import LoginLink
 from emberfl_shared.views.plans import PlanRequest, PlanView
+from emberfl_shared.views.publications import PublicationView, PublishRequest
 
 __all__ = ["Client", "RefusedError", "UnreachableError"]
 
@@ -105,6 +106,12 @@ class Client(Connection):
 
     def plan(self, request: PlanRequest) -> PlanView:
         return self._call(PlanView, "POST", "/plan", request)
+
+    def publish(self, request: PublishRequest) -> PublicationView:
+        return self._call(PublicationView, "POST", "/publications", request)
+
+    def publications(self) -> list[PublicationView]:
+        return self._call(list[PublicationView], "GET", "/publications")
 
     def submit(self, spec: JobSpec, folder: Path = Path()) -> JobView:
         """A file named by `initial_weights` is looked for in `folder`, and sent first."""

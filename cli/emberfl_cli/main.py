@@ -21,6 +21,7 @@ COMMANDS = (
     ("serve", "serve:serve", "Run the aggregator."),
     ("simulate", "simulate:simulate", "Play a job on a virtual fleet."),
     ("split", "split:split", "Deal a data set out to a folder for each device."),
+    ("task", "task:task", "Send signed task code to the devices that trust its key."),
     ("tensorboard", "tensorboard:tensorboard", "Write jobs' histories for TensorBoard."),
     ("token", "token:token", "Make and withdraw tokens, for devices and for people."),
     ("verify", "backup:verify", "Check the database and its blobs."),

@@ -32,6 +32,7 @@ from emberfl_agent.daemon.net.link import Link, RefusedError, UnreachableError
 from emberfl_agent.status import Status as AgentStatus
 from emberfl_agent.status import read_status
 from emberfl_agent.storage.home import AgentSettings, Home, Membership
+from emberfl_agent.storage.published_tasks import PublishedTasks
 from emberfl_agent.storage.state_file import StateFile
 from emberfl_agent.system import hardware
 from emberfl_agent.trainer_messages import Accelerator, TaskSource
@@ -70,8 +71,30 @@ async def examine(
         yield check_key(home)
         if not (settings.tasks or extra_task or job):  # It needs no torch.
             return
-    async for finding in _check_training(settings, extra_task, job, await _service_status(home)):
+    tasks, lacking = _present_code(home, settings)
+    for finding in lacking:
         yield finding
+    async for finding in _check_training(
+        settings, tasks, extra_task, job, await _service_status(home)
+    ):
+        yield finding
+
+
+def _present_code(
+    home: Home, settings: AgentSettings
+) -> tuple[dict[str, TaskSource], list[Finding]]:
+    """The published version of each task, where the device has taken one."""
+    try:
+        published = PublishedTasks(home.published, settings.trusted_keys)
+    except (EmberError, OSError) as error:
+        return {}, [Finding("published code", "failed", str(error))]
+    tasks, lacking = {}, []
+    for name, task in settings.tasks.items():
+        if present := published.source_for(name, task.source, None, None):
+            tasks[name] = TaskSource(task=present, data=task.data)
+        else:
+            lacking.append(Finding(f"task {name}", "skipped", "it awaits its published code"))
+    return tasks, lacking
 
 
 def check_clock(now: float, installed: float) -> Finding:
@@ -169,6 +192,7 @@ def check_service_gpu(service: AgentStatus | None) -> Finding:
 
 async def _check_training(
     settings: AgentSettings,
+    tasks: dict[str, TaskSource],
     extra_task: TaskSource | None,
     job: JobSpec | None,
     service: AgentStatus | None,
@@ -177,7 +201,6 @@ async def _check_training(
     trial = partial(_trial, threads=settings.threads, limit=limit)
     torch, *_ = await trial("torch", SELF_TEST, ANY_JOB, "cpu")
     yield replace(torch, detail=f"{_torch_build()}: {torch.detail}")
-    tasks = {name: TaskSource(task=t.source, data=t.data) for name, t in settings.tasks.items()}
     jobs = {job.task: job} if job else {}
     if extra_task:
         tasks, jobs = {extra_task.task: extra_task}, {extra_task.task: job} if job else {}
@@ -195,7 +218,7 @@ async def _check_training(
     if job and not jobs.keys() & tasks.keys():
         remedy = "Offer it with `emberfl-agent task add TASK --data DIR`."
         yield Finding(f"task {job.task}", "failed", "this device does not offer it", remedy)
-    elif not tasks:
+    elif not (tasks or settings.tasks):
         yield Finding("task", "skipped", "this device offers no task yet")
     for name, source in tasks.items():
         spec = jobs[name].model_copy(update=BRIEFLY) if name in jobs else ANY_JOB

@@ -11,14 +11,17 @@ import click
 import httpx
 
 from emberfl_agent.commands.options import DATA_HELP, TASK_HELP, home_option
+from emberfl_agent.commands.trust import KEY_FILE, with_trusted
 from emberfl_agent.daemon.net.link import Link, RefusedError, UnreachableError
 from emberfl_agent.daemon.supervision import task_codes
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.storage.home import AgentSettings, Home, Membership, TaskSettings
 from emberfl_agent.storage.mounts import is_in_memory
+from emberfl_agent.storage.published_tasks import AWAITED
 from emberfl_agent.task_sources import file_origin
 from emberfl_agent.trainer_messages import Failed, Inspected
 from emberfl_shared.errors import EmberError
+from emberfl_shared.publishing.signatures import read_public_key
 from emberfl_shared.settings_file import suggest, validate
 from emberfl_shared.system.commands import FOLDER
 from emberfl_shared.wire.protocol import Enrolment
@@ -37,6 +40,14 @@ MAX_CA_BYTES = 1 << 16
 @click.option("--data", type=FOLDER, help=DATA_HELP)
 @click.option("--threads", type=click.IntRange(1, 1024), help="For training.  [default: all cores]")
 @click.option("--key-holder", is_flag=True, help="Hold keys for secure aggregation; needs no task.")
+@click.option(
+    "--trust",
+    "keys",
+    metavar="KEY.pub",
+    type=KEY_FILE,
+    multiple=True,
+    help="Run task code that was signed with this key; repeatable.",
+)
 def join_command(
     token: str,
     home: Path,
@@ -45,6 +56,7 @@ def join_command(
     data: Path | None,
     threads: int | None,
     key_holder: bool,
+    keys: tuple[Path, ...],
 ) -> None:
     """Enrol this device with a TOKEN from `emberfl token create`. Safe to run again.
 
@@ -53,10 +65,11 @@ def join_command(
     if (task is None) != (data is None):
         raise click.UsageError("--task and --data go together")
     decoded = JoinToken.decode(input() if token == "-" else token)
-    folder = Home(home)
+    folder, trusted = Home(home), [read_public_key(key) for key in keys]
     offer = check_offer(task, data) if task and data else None
     with folder.editing():
-        settings = offer.added_to(folder.settings()) if offer else folder.settings()
+        settings = with_trusted(folder, folder.settings(), trusted)
+        settings = offer.added_to(settings) if offer else settings
         if threads:
             settings = settings.model_copy(update={"threads": threads})
         holder_key = _holder_key(folder) if key_holder or folder.key_holder.exists() else None
@@ -85,6 +98,8 @@ class Offer:
     found: Inspected | None  # An installed task is left for the daemon to inspect.
 
     def added_to(self, settings: AgentSettings) -> AgentSettings:
+        if self.task.source.startswith(AWAITED) and not settings.trusted_keys:
+            raise EmberError(f"{self.task.source} needs a trusted key; give one with --trust")
         tasks = settings.tasks | {self.name: self.task}
         return validate(AgentSettings, dict(settings) | {"tasks": tasks}, "the task's name")
 
@@ -101,6 +116,8 @@ def check_offer(source: str, data: Path) -> Offer:
             raise EmberError(f"the task file {source.rpartition(':')[0]} does not exist")
         source = f"{origin.path}:{source.rpartition(':')[2]}"
     task = TaskSettings(source=source, data=data.absolute())
+    if source.startswith(AWAITED):
+        return Offer(source.removeprefix(AWAITED), task, None)
     if ":" not in source:
         return Offer(_installed(source), task, None)
     found = asyncio.run(task_codes.inspect(Supervisor(), source))

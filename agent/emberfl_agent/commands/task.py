@@ -17,7 +17,9 @@ def task_group() -> None:
     """Change the tasks that this device offers. Restart the agent afterwards."""
 
 
-@task_group.command("add", epilog=f"TASK: {TASK_HELP}")
+@task_group.command(
+    "add", epilog=f"TASK: {TASK_HELP} With a trusted key, published:NAME awaits its code."
+)
 @click.argument("task")
 @click.option("--data", type=FOLDER, required=True, help=DATA_HELP)
 @home_option

@@ -21,6 +21,7 @@ from emberfl_agent.trainer_messages import (
     Report,
     Saved,
     SaveFailed,
+    Stepped,
     TaskSource,
     Watch,
     Work,
@@ -32,7 +33,7 @@ from emberfl_shared.system.durable import read_chunks, sha256_of
 from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.job_updates import AcceptedUpdate
-from emberfl_shared.wire.layout import Layout, averaged, kept, local
+from emberfl_shared.wire.layout import Layout, averaged, kept, layout_sha256, local
 from emberfl_shared.wire.privacy import LEAST_COUNT
 from emberfl_shared.wire.protocol import Assignment, AssignmentKind, Plan, Result
 from emberfl_shared.wire.statistics import Statistics
@@ -69,7 +70,7 @@ class TrialRun:
         self._model: str | None = None
         self._frozen: str | None = None
         self._local_start: str | None = None
-        self._statistics: Statistics = {}
+        self.statistics: Statistics = {}
 
     @property
     def has_model(self) -> bool:
@@ -91,11 +92,12 @@ class TrialRun:
         report = result_of(await self._run("statistics", "describe", None)).report
         assert report
         statistics = pooling.pool(report)
-        self._statistics = statistics if self.job.statistics else {}
+        self.statistics = statistics if self.job.statistics else {}
         return statistics
 
-    async def initialize(self) -> None:
-        if self.job.statistics and not self._statistics:
+    async def initialize(self) -> str:
+        """Returns the hash of the model's layout."""
+        if self.job.statistics and not self.statistics:
             await self.describe()
         result = result_of(await self._run("first", "initialize", None))
         tensors = codec.decode(self._update(result), {})
@@ -105,10 +107,15 @@ class TrialRun:
         self._frozen = self._store({name: tensors[name] for name in kept(layout)})
         if self.local_names:
             self._local_start = self._store({name: tensors[name] for name in self.local_names})
+        return layout_sha256(layout)
 
     async def train(self, name: str, watch: Watch | None = None) -> list[Report]:
         """A run resumes the last if it has its name. `watch.await_kill` ends it in a SIGKILL."""
         return await self._run(name, "train", watch)
+
+    async def take_first_step(self) -> None:
+        """Of a round of its real length, which a task's schedule may depend on."""
+        await self._run("step", "train", None, one_step=True)
 
     async def train_last_round(self) -> None:
         """Briefly, and under another device's name."""
@@ -131,7 +138,13 @@ class TrialRun:
         return read_chunks(self._work.update_path(result.sha256))
 
     async def _run(
-        self, name: str, kind: AssignmentKind, watch: Watch | None, *, last: bool = False
+        self,
+        name: str,
+        kind: AssignmentKind,
+        watch: Watch | None,
+        *,
+        last: bool = False,
+        one_step: bool = False,
     ) -> list[Report]:
         ledger = self._spool.path / "ledger"
         if name != self._latest_run:
@@ -155,7 +168,7 @@ class TrialRun:
             model=self._model,
             frozen=self._frozen,
             local_start=self._local_start,
-            statistics=self._statistics,
+            statistics=self.statistics,
             evaluation_samples=self.job.evaluation_samples,
             label_check_samples=20,
         )
@@ -180,7 +193,9 @@ class TrialRun:
             if isinstance(report, Failed | SaveFailed):
                 raise TrialRunError(report)
             reports.append(report)
-            if kills and _is_past(saves[0], reports):
+            if (kills and _is_past(saves[0], reports)) or (
+                one_step and isinstance(report, Stepped)
+            ):
                 await self.supervisor.close()
         return reports
 

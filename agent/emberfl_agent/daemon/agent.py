@@ -20,14 +20,15 @@ from emberfl_agent.daemon.net.newer_orders import ReceivedOrders
 from emberfl_agent.daemon.net.transfers import Transfers
 from emberfl_agent.daemon.power.energy import RESTING, Activity
 from emberfl_agent.daemon.power.watch import PowerWatch
-from emberfl_agent.daemon.supervision.task_codes import TaskCodes
 from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
 from emberfl_agent.daemon.work.bases import BaseSender
+from emberfl_agent.daemon.work.code_updates import CodeUpdates
 from emberfl_agent.daemon.work.gpu_probe import keep_probing
 from emberfl_agent.daemon.work.promotions import Promotions
 from emberfl_agent.storage.home import CACHE_VARIABLE, Home, Membership
 from emberfl_agent.storage.model_files import ModelFiles
 from emberfl_agent.storage.mounts import is_in_memory
+from emberfl_agent.storage.published_tasks import PublishedTasks
 from emberfl_agent.storage.state_file import StateFile
 from emberfl_agent.system import hardware
 from emberfl_shared.fields import Message
@@ -81,6 +82,7 @@ async def _run(home: Home, membership: Membership, sum_of_masks: SumOfMasks) -> 
             faults,
             power,
             JobStates(home.job_states, link),
+            PublishedTasks(home.published, settings.trusted_keys),
             ledger=None if is_in_memory(home.ledger) else home.ledger,
         )
         agent = Agent(device, home, learned, membership.addresses, KeyHolding(link, sum_of_masks))
@@ -109,9 +111,9 @@ class Agent:
         self._orders: Orders | None = None
         self._wanted: AssignmentRunner | None = None
         self._runners: dict[str, AssignmentRunner] = {}  # also those that have made way for another
-        self._task_codes = TaskCodes(home.state, device.settings.tasks, device.has_news.set)
-        self._reporter = Reporter(device.settings.tasks, home.job_states)
+        self._reporter = Reporter(device.settings.tasks, home.job_states, device.published)
         self._changed = asyncio.Event()
+        self._code = CodeUpdates(device, home.state, self._changed.set)
         self._stopping = False
         self._refusal: str | None = None
         self._models_by_job: dict[str, list[str | None]] = {}
@@ -129,7 +131,7 @@ class Agent:
         loops.append(asyncio.create_task(self._device.job_states.run()))
         loops.append(asyncio.create_task(self._base_sender.run()))
         loops.append(asyncio.create_task(self._key_holding.run()))
-        loops.append(asyncio.create_task(self._task_codes.run()))
+        loops.append(asyncio.create_task(self._code.run()))
         loops.append(asyncio.create_task(keep_probing(self._device, self._is_idle)))
         loops.append(asyncio.create_task(status.serve(self._home.state, self._status)))
         try:
@@ -146,6 +148,7 @@ class Agent:
         self._changed.set()
         self._device.has_news.set()
         self._promotions.reconsider()
+        self._code.reconsider()
 
     def _in_a_job(self) -> bool:
         return bool(self._orders and self._orders.job_running and not self._device.power.pause)
@@ -157,7 +160,7 @@ class Agent:
         runner = self._wanted
         doing = Activity(bool(runner and runner.training), self._device.transfers.sending)
         transferring = self._promotions.installed.awaited or self._base_sender.request
-        preparing = (runner and not self._device.power.pause) or transferring
+        preparing = ((runner or self._code.offer) and not self._device.power.pause) or transferring
         return None if doing == RESTING and preparing else doing
 
     def _status(self) -> status.Status:
@@ -167,7 +170,7 @@ class Agent:
             running=True,
             tasks=list(device.settings.tasks),
             holds_keys=self._home.key_holder.exists(),
-            task_codes=self._task_codes.codes,
+            task_codes=self._code.codes,
             models=self._promotions.installed.held,
             aggregator=device.link.addresses[0],
             link_trouble=self._refusal or device.link.trouble,
@@ -224,13 +227,14 @@ class Agent:
             tasks=list(device.settings.tasks),
             capabilities=capabilities if self._reporter.is_news(capabilities) else None,
             capabilities_digest=capabilities.digest(),
-            task_codes=self._task_codes.codes,
+            task_codes=self._code.codes,
             telemetry=device.telemetry(),
             progress=progress,
             error=error,
             pause=device.power.pause,
             shelf=self._promotions.news(),
             sending_base=self._base_sender.request,
+            trying=self._code.offer.id if self._code.offer else None,
             wait_seconds=wait,
         )
         answer = await device.link.ask(
@@ -271,6 +275,7 @@ class Agent:
         link.learn([*orders.addresses, *self._joined_at])
         self._learned.update(addresses=link.addresses)
         self._base_sender.hear(orders.send_base)
+        self._code.hear(orders)
         if self._orders and self._orders.job_running and not orders.job_running:
             self._device.job_states.sweep_soon()
         self._orders, assignment = orders, orders.assignment
@@ -289,12 +294,14 @@ class Agent:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            if running and (self._stopping or running[0] is not self._allowed()):
+            if running and self._must_yield(running[0]):
                 await self._call_off(*running)
                 running = None
             if self._stopping:
                 return
-            if running is None:
+            if running is None and self._code.wants_turn:
+                self._code.turn.set()
+            elif running is None:
                 await self._tidy()
                 if runner := self._allowed():
                     self._keep_models_for(runner.assignment)
@@ -302,6 +309,11 @@ class Agent:
                     running[1].add_done_callback(lambda _: self._changed.set())
             elif running[1].done():
                 running[1].result()
+
+    def _must_yield(self, runner: AssignmentRunner) -> bool:
+        """Work that keeps failing makes way for a trial of new code, which may be its cure."""
+        for_trial = self._code.wants_turn and runner.backing_off
+        return self._stopping or for_trial or runner is not self._allowed()
 
     def _allowed(self) -> AssignmentRunner | None:
         return None if self._device.power.pause else self._wanted

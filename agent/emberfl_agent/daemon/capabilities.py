@@ -8,6 +8,7 @@ from pathlib import Path
 from emberfl_agent.round_kinds import KINDS
 from emberfl_agent.storage.home import TaskSettings
 from emberfl_agent.storage.mounts import is_lasting
+from emberfl_agent.storage.published_tasks import PublishedTasks
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.capabilities import (
     EXTRA_DP,
@@ -19,6 +20,7 @@ from emberfl_shared.wire.capabilities import (
 )
 from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS
 from emberfl_shared.wire.protocol import Recipe
+from emberfl_shared.wire.publications import TRUSTS, key_id
 
 CAN = sorted(
     {f"kind.{kind}" for kind in KINDS}
@@ -41,9 +43,11 @@ def missing_extras(source: str) -> list[str]:
 
 
 class Reporter:
-    def __init__(self, tasks: Mapping[str, TaskSettings], job_states: Path) -> None:
+    def __init__(
+        self, tasks: Mapping[str, TaskSettings], job_states: Path, published: PublishedTasks
+    ) -> None:
         self._tasks, self._version = tasks, metadata.version("emberfl")
-        self._job_states = job_states
+        self._job_states, self._published = job_states, published
         self._told: Capabilities | None = None
 
     def current(self) -> Capabilities:
@@ -54,7 +58,9 @@ class Reporter:
             EXTRA_DP: find_spec("opacus"),
             LASTING_STORAGE: is_lasting(self._job_states),
         }
-        can = sorted([*CAN, *filter(present.get, present)])
+        # A device that forgot its versions at a cut could be given older code.
+        keys = self._published.trusted if is_lasting(self._published.path) else ()
+        can = sorted([*CAN, *(TRUSTS + key_id(key) for key in keys), *filter(present.get, present)])
         return Capabilities(version=self._version, can=can, missing_extras=lacking)
 
     def is_news(self, capabilities: Capabilities) -> bool:

@@ -12,9 +12,11 @@ from emberfl_agent.daemon.power.watch import PowerWatch
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.storage.home import AgentSettings, Identity
 from emberfl_agent.storage.mounts import is_in_memory
+from emberfl_agent.storage.published_tasks import PublishedTasks
 from emberfl_agent.storage.spool import Spool
+from emberfl_agent.trainer_messages import TaskSource
 from emberfl_shared.wire.conditions import Concerns
-from emberfl_shared.wire.protocol import FaultCounters, Telemetry
+from emberfl_shared.wire.protocol import Assignment, FaultCounters, Telemetry
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,19 @@ class DaemonContext:
     faults: Faults
     power: PowerWatch
     job_states: JobStates
+    published: PublishedTasks
     ledger: Path | None = None  # the folder of its privacy ledger, if a power cut spares that
     supervisor: Supervisor = field(default_factory=lambda: Supervisor(ends_hangs=True))
     has_news: asyncio.Event = field(default_factory=asyncio.Event)  # cuts a held check-in short
     concerns: dict[str, Concerns] = field(default_factory=dict)  # of each task's latest training
+
+    def source_for(self, work: Assignment) -> TaskSource | None:
+        """None if the device does not offer the task, or has no code for it."""
+        name = work.recipe.task
+        if (task := self.settings.tasks.get(name)) is None:
+            return None
+        source = self.published.source_for(name, task.source, work.task_version, work.task_digest)
+        return TaskSource(task=source, data=task.data) if source else None
 
     def telemetry(self) -> Telemetry:
         power, counters, bandwidth = self.power, self.faults.counters(), self.transfers.bandwidth

@@ -19,6 +19,7 @@ from emberfl_shared.fields import Message, Name
 from emberfl_shared.settings_file import Settings, read_settings
 from emberfl_shared.system.durable import make_folder, write_durably
 from emberfl_shared.wire.masking import PublicKey
+from emberfl_shared.wire.publications import MOST_TRUSTED, SshKey
 from emberfl_shared.wire.trust import Trust, new_secret
 
 HOME_FORMAT = 1
@@ -52,6 +53,9 @@ class AgentSettings(Settings):
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
     allow_reproducible: bool | None = None  # None allows it, unless `privacy` demands anything
     admitted: dict[Name, PublicKey] | None = None  # by a key holder's owner; None counts any device
+    trusted_keys: Annotated[list[SshKey], Field(max_length=MOST_TRUSTED)] = Field(
+        default_factory=list
+    )
     privacy: Demands = Field(default_factory=Demands)
     policy: Policy = Field(default_factory=Policy)
     sensors: SensorSettings = Field(default_factory=SensorSettings)
@@ -68,6 +72,7 @@ class Home:
         self.models = self._movable("models")
         self.job_states = self._movable("job-state")
         self.ledger = self._movable("ledger")
+        self.published = self._movable("published")
         self.key_holder = self.path / "key-holder.sqlite"
 
     def identity(self) -> Identity:

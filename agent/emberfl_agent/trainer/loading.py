@@ -19,7 +19,7 @@ from emberfl_agent.task_sources import (
     Source,
     digest_on_disk,
     digest_sources,
-    file_origin,
+    origin_by_path,
     read_sources,
 )
 from emberfl_agent.trainer import hooks
@@ -124,7 +124,7 @@ def _load(source: str) -> _Loaded:
 
 def _origin(source: str) -> Origin | None:
     """None for the tasks that come with emberfl, and for code that has no source file."""
-    if origin := file_origin(source):
+    if origin := origin_by_path(source):
         return origin
     module = source.rpartition(":")[0] if ":" in source else _installed(source).module
     top = module.partition(".")[0]
@@ -147,8 +147,12 @@ def _import(source: str) -> object:
     where, colon, class_name = source.rpartition(":")
     if not colon:
         return _installed(source).load()
-    origin = file_origin(source)
-    module = _import_file(origin.path) if origin else importlib.import_module(where)
+    origin = origin_by_path(source)
+    if origin and origin.module:  # First, since an older release of the package may be installed.
+        sys.path.insert(0, str(Path(where).parent))
+        module = importlib.import_module(origin.module)
+    else:
+        module = _import_file(origin.path) if origin else importlib.import_module(where)
     if not hasattr(module, class_name):
         tasks = [name for name, value in vars(module).items() if _is_task(value)]
         raise EmberError(f"{where} has no {class_name!r}; its tasks: {', '.join(tasks) or 'none'}")
@@ -173,6 +177,8 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path, loader=PINNED.loader(name))
     assert spec and spec.loader
     sys.path.append(str(path.parent))  # Last, so that its siblings cannot hide what torch imports.
+    with suppress(OSError, ValueError):  # The agent may run beside another version of them.
+        sys.path.append(sys.path.pop(sys.path.index(str(Path.cwd()))))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -19,6 +19,8 @@ def most_common(codes: Iterable[TaskCode | None]) -> TaskCode | None:
 
 def difference(wanted: TaskCode, held: TaskCode) -> str | None:
     """What is not known on either side is no difference."""
+    if wanted.mark in held.kept:
+        return None
     if wanted.version and held.version and wanted.version != held.version:
         return f"it has version {held.version} of the task, and the job runs {wanted.version}"
     if wanted.digest and held.digest and wanted.digest != held.digest:

@@ -24,6 +24,7 @@ from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.settings_file import suggest
 from emberfl_shared.views import ENDED
 from emberfl_shared.wire.capabilities import FIRST_RELEASE, Capabilities
+from emberfl_shared.wire.protocol import TaskCode
 
 IS_UNDECIDED = col(AssignmentRow.state).in_(UNDECIDED)
 IS_LISTED = col(JobRow.spec)["only"].as_string().is_(None)
@@ -187,7 +188,11 @@ def has_its_code(job: JobRow) -> ColumnElement[bool]:
     pinned = (("version", job.task_version), ("digest", job.task_digest))
     codes = col(DeviceRow.task_codes)
     held = (func.coalesce(codes[(job.task, k)].as_string(), v) == v for k, v in pinned if v)
-    return and_(true(), *held)
+    is_present = and_(true(), *held)
+    if job.layout_sha256 is None:
+        return is_present
+    kept = func.coalesce(codes[(job.task, "kept")].as_string(), "")
+    return is_present | kept.contains(f'"{TaskCode(digest=job.task_digest).mark}"', autoescape=True)
 
 
 def usable_by(job: JobRow, *, barred_too: bool = False) -> SelectOfScalar[str]:

@@ -23,6 +23,7 @@ def detail(view: RoundDetail) -> list[str]:
             ("Round", f"{view.number} of {view.job} ({view.kind})"),
             ("State", words.state(view.state)),
             ("Status", view.reason),
+            ("Task", view.task_version and f"version {view.task_version}"),
             ("Time", spoken(view.seconds)),
             ("Deadline", deadline),
             ("Updates", f"{view.updates:,} of {view.cohort:,}; the quorum is {view.quorum:,}"),

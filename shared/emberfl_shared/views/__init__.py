@@ -214,6 +214,7 @@ class RoundFigures(Spending):
     rolled_back_to: int | None = None  # the round whose model the operator gave it
     undone: bool = False  # A rollback has thrown its model away.
     reason: str
+    task_version: str | None = None  # of the code that it ran
 
 
 class RoundView(RoundFigures):

@@ -26,6 +26,7 @@ from emberfl_shared.wire.evaluation import Evaluation as Evaluation
 from emberfl_shared.wire.layout import MAX_TENSORS, TensorSpec
 from emberfl_shared.wire.masking import Envelope, PublicKey, Terms
 from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, Spent, protects_nothing
+from emberfl_shared.wire.publications import MOST_KEPT, Publication, Version
 from emberfl_shared.wire.statistics import DataReport, Statistics
 
 PROBLEM_CONTENT_TYPE = "application/problem+json"
@@ -38,10 +39,12 @@ TaskNames = Annotated[list[Name], Field(max_length=100)]
 
 # Only the kind of an error leaves a device: its text could hold file names or samples.
 ErrorKind = Literal[
+    "bad_archive",
     "bad_data",
     "bad_description",
     "bad_local_tensors",
     "bad_params",
+    "bad_signature",
     "budget_spent",
     "crashed",
     "damaged_spool",
@@ -63,6 +66,7 @@ ErrorKind = Literal[
     "no_ledger",
     "no_samples",
     "nondeterministic",
+    "old_version",
     "out_of_memory",
     "private_batch_norm",
     "private_loss",
@@ -75,8 +79,10 @@ ErrorKind = Literal[
     "too_few_samples",
     "transfer_refused",
     "unsupported",
+    "wrong_task",
 ]
 ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
+    bad_archive="the code's archive is damaged, too large, or reaches outside its folder",
     bad_data="its data could not be read",
     bad_description=(
         "its task's describe_data must give one number, vector or label for each sample; "
@@ -87,6 +93,7 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
         "trained; emberfl-agent check-task names it"
     ),
     bad_params="the job's [params] are missing, unknown or wrong; the device's log says which",
+    bad_signature="the code is not what a key that it trusts has signed",
     budget_spent="it has spent the job's privacy budget",
     crashed="its trainer crashed",
     damaged_spool="its spool keeps damaging files",
@@ -122,6 +129,7 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
         "it is set to train on its GPU, where an operation of the task does not repeat; "
         "submit a job that is not reproducible"
     ),
+    old_version="it has had other code of that version, or a higher version",
     out_of_memory="its trainer ran out of memory",
     private_batch_norm=(
         "the model has BatchNorm, which mixes samples, so epsilon cannot protect them; use "
@@ -148,6 +156,7 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
         "the task, or a setting of the job, needs something that the step loop does not do; "
         "emberfl-agent check-task --job says what to do instead"
     ),
+    wrong_task="the code has another name or version than it was published under",
     too_few_samples=(
         "its update would rest on too few samples to hide any; raise steps or batch_size, "
         "add data, or ask its owner to lower min_samples"
@@ -243,6 +252,36 @@ class TaskCode(Message):
     version: Label | None = None
     digest: Label | None = None  # of its source; the tasks that come with emberfl have none
     needs: Annotated[tuple[Name, ...], Field(max_length=20)] = Field((), exclude_if=lambda n: not n)
+    # The marks of earlier code that it keeps, for jobs that have not taken up a published version.
+    kept: Annotated[tuple[Label, ...], Field(max_length=MOST_KEPT)] = Field(
+        (), exclude_if=lambda kept: not kept
+    )
+
+    @property
+    def mark(self) -> str:
+        return self.digest or "built-in"
+
+
+class CodeOffer(Message):
+    """Published code, and the job whose settings the device is to try a step with."""
+
+    publication: Publication
+    trial: Label  # names that job, for the verdict
+    recipe: Recipe | None = None  # None if the task has had no job
+    statistics: Statistics = Field(default_factory=dict)
+    layout_sha256: Sha256 | None = None  # of the job's model, if it has one
+
+    @property
+    def id(self) -> str:
+        return f"{self.publication.signature[-16:]} {self.trial}"
+
+
+class TrialVerdict(Message):
+    task: Name
+    version: Version
+    trial: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{0,63}@[0-9a-f]{0,16}$")]
+    error: Open[ErrorKind] | None = None
+    fits: bool = False  # Its tensors are those of the job's model.
 
 
 class RemoteCheckpoint(Message):
@@ -359,6 +398,7 @@ class CheckIn(Message):
     shelf: InstalledModels | None = None  # at a start, after a change, and while a model is awaited
     wait_seconds: Amount = 0  # the reply may be held this long if there is no news
     sending_base: BaseRequest | None = None  # the request that it knows of
+    trying: Label | None = None  # the id of the offer of code that it knows of
 
 
 class Orders(Message):
@@ -375,6 +415,8 @@ class Orders(Message):
     send_base: BaseRequest | None = None
     sets: list[Name] = Field(default_factory=list)  # that await this key holder's answer
     jobs_deleted: int = 0  # so far; when it changes, a device looks for what it can free
+    code: CodeOffer | None = None
+    spent_codes: dict[Name, list[Label]] = Field(default_factory=dict)  # marks, by task, to drop
 
 
 class ProgressNote(Message):

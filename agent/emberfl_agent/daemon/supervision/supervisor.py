@@ -39,6 +39,7 @@ class Supervisor:
         self._busy = False
         self._told: dict[str, Command] = {}  # the latest of each type, about the work in hand
         self._job = ""
+        self._sources: dict[str, str] = {}  # by task: the code that the trainer has loaded
         self._timeouts: dict[str, HangTimeout] = defaultdict(HangTimeout)  # by job
         self.gpu = GpuUse()
 
@@ -60,7 +61,11 @@ class Supervisor:
         if isinstance(command, Work) and KINDS[command.assignment.kind].uses_gpu:
             setting = command.accelerator
         attempt = GpuAttempt(self.gpu, job, setting)
-        if attempt.needs_new_trainer:
+        asked = {}
+        if isinstance(command, Work):
+            asked = {command.assignment.recipe.task: command.source.task}
+        # Two versions of a task have modules of the same names.
+        if attempt.needs_new_trainer or any(self._sources.get(t, s) != s for t, s in asked.items()):
             await self.close()
         await self._begin(on_cpu=attempt.avoids_gpu)
         while self._busy:
@@ -83,6 +88,8 @@ class Supervisor:
     async def _begin(self, *, on_cpu: bool) -> None:
         await self.warm_up()
         self._busy = True
+        if isinstance(work := self._told.get("work"), Work):
+            self._sources[work.assignment.recipe.task] = work.source.task
         self._timeouts[self._job].begin()
         if on_cpu:
             self._told["work"] = self._told["work"].model_copy(update={"accelerator": "cpu"})
@@ -113,6 +120,7 @@ class Supervisor:
 
     async def close(self) -> None:
         child, self._child, self._busy = self._child, None, False
+        self._sources = {}
         if child:
             await child.end()
 

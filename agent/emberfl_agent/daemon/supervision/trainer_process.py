@@ -36,13 +36,13 @@ class TrainerProcess:
         self.silent_seconds = 0  # before the latest report
 
     @classmethod
-    async def start(cls) -> "TrainerProcess":
+    async def start(cls, module: str = "emberfl_agent.trainer") -> "TrainerProcess":
         ours, theirs = socket.socketpair()
         with theirs:
             streams = await asyncio.open_connection(sock=ours, limit=MAX_LINE_BYTES)
             try:
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-m", "emberfl_agent.trainer", str(theirs.fileno())),
+                    *(sys.executable, "-m", module, str(theirs.fileno())),
                     pass_fds=[theirs.fileno()],
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=2,  # A task may print, and our own output may be JSON.

@@ -23,7 +23,6 @@ from emberfl_agent.trainer_messages import (
     SaveFailed,
     Started,
     Stepped,
-    TaskSource,
     Work,
 )
 from emberfl_shared.system.logs import event
@@ -160,9 +159,11 @@ class AssignmentRunner:
             return Failed(error=failure_policy.kind_of_spool_error(error), detail=str(error))
 
     async def _train(self) -> Result | Failed:
-        device, task = self._device, self._device.settings.tasks.get(self.assignment.recipe.task)
-        if task is None:
+        device, source = self._device, self._device.source_for(self.assignment)
+        if self.assignment.recipe.task not in device.settings.tasks:
             return Failed(error="missing_package", detail="this device no longer offers the task")
+        if source is None:
+            return Failed(error="task_version", detail="this device awaits the task's code")
         began = time.monotonic()
         await device.supervisor.warm_up()  # torch loads while the model downloads.
         if self._start is None:  # Later tries must not need the aggregator.
@@ -176,7 +177,7 @@ class AssignmentRunner:
         work = Work(
             assignment=self.assignment,
             device=device.name,
-            source=TaskSource(task=task.source, data=task.data),
+            source=source,
             spool=device.spool.path,
             job_state=device.job_states.folder_of(self.assignment.job),
             start=self._start,

@@ -9,7 +9,7 @@ from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.storage.spool import SpooledCheckpoint, WorkFolder, is_intact, named_hash
-from emberfl_agent.trainer_messages import Failed, Packed, TaskSource, Work
+from emberfl_agent.trainer_messages import Failed, Packed, Work
 from emberfl_shared.system.durable import read_chunks, sha256_of
 from emberfl_shared.system.logs import event
 from emberfl_shared.updates.catalog import COMPRESSIONS
@@ -35,14 +35,14 @@ async def ask_to_build(
     device: DaemonContext, supervisor: Supervisor, assignment: Assignment, sha256: str
 ) -> Failed | None:
     """Afterwards the spool holds these frozen tensors, if the task's `model()` makes them."""
-    task = device.settings.tasks.get(assignment.recipe.task)
-    if task is None:
+    if (source := device.source_for(assignment)) is None:
         return None
     seeded = {"kind": "initialize", "model": None, "frozen": None, "local_start": None}
+    seeded |= {"task_version": None, "task_digest": None}  # The hash says if they are the same.
     work = Work(
         assignment=assignment.model_copy(update=seeded),
         device=device.name,
-        source=TaskSource(task=task.source, data=task.data),
+        source=source,
         spool=device.spool.path,
         job_state=device.job_states.folder_of(assignment.job),
         sealing_secret=device.identity.sealing_secret,

@@ -9,7 +9,7 @@ from emberfl_aggregator.decisions import rounds
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.access import credentials
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.devices import capabilities, clones, orders
+from emberfl_aggregator.service.devices import capabilities, clones, code_offers, orders
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.rounds import (
     assignments,
@@ -63,6 +63,7 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
                 if device.run != call.message.run:
                     _offer(tx, offers, device.name, call.message.tasks)
                     conditions.forget_other_tasks(device, call.message.tasks)
+                    code_offers.hear_restart(device, call.message.task_codes)
                 recoded |= _hear_codes(tx, device, call.message)
                 appeared |= _hear(tx, device, in_hand[device.name], call.message)
         heard = [(devices[calls[n].device], calls[n].message) for n in sorted(believed)]
@@ -108,6 +109,8 @@ def _knows(message: CheckIn, given: Orders) -> bool:
         message.wait_seconds > 0
         and not given.send_capabilities
         and not given.sets
+        and not given.spent_codes
+        and message.trying == (given.code.id if given.code else None)
         and given.send_base == message.sending_base
         and in_hand == (given.assignment.id if given.assignment else None)
         and given.promotions == (message.shelf.awaited if message.shelf else [])

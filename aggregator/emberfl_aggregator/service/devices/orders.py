@@ -10,6 +10,7 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.devices.code_offers import CodeOrders
 from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.service.rounds import masked_rounds
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, FleetRow, JobRow, LabelRow
@@ -49,6 +50,8 @@ def make(
     sets = masked_rounds.awaiting(session) if holds_keys else {}
     fleet = session.get(FleetRow, FleetRow.ONLY)
 
+    code = CodeOrders(session, devices)
+
     @cache
     def kept(job: str) -> list[str]:
         return list(queries.kept_models(session, running[job]).values())
@@ -71,6 +74,8 @@ def make(
             sets=sets.get(name, []),
             jobs_deleted=fleet.jobs_deleted if fleet else 0,
             send_base=wanted_bases.get(name),
+            code=code.offer(device),
+            spent_codes=code.spent(device, in_hand[name]),
         )
 
     return {name: orders_of(device) for name, device in devices.items()}
@@ -81,6 +86,7 @@ def describe(
 ) -> Assignment:
     job = session.get_one(JobRow, assignment.job)
     spec, row = queries.spec_of(job), queries.round_of(session, assignment)
+    code = row if row.task_version else job  # Late work keeps the code of its own round.
     checkpoint = None
     if assignment.checkpoint:
         checkpoint = RemoteCheckpoint(step=assignment.checkpoint_step, sha256=assignment.checkpoint)
@@ -94,8 +100,8 @@ def describe(
         recipe=spec.recipe(),
         plan=Plan.model_validate(assignment.plan),
         seconds_left=max(0.0, row.deadline_at - now),
-        task_version=job.task_version,
-        task_digest=job.task_digest,
+        task_version=code.task_version,
+        task_digest=code.task_digest,
         layout_sha256=job.layout_sha256,
         model=row.base_model,
         frozen=job.frozen,

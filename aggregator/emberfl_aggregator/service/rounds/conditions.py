@@ -29,6 +29,11 @@ def hear_failure(device: DeviceRow, job: JobRow, failure: Failure) -> None:
         _warn(device, {data_subject(job.task): failure.data.sentence() if failure.data else None})
 
 
+def hear_trial(device: DeviceRow, task: str, trouble: str | None) -> None:
+    """It lasts until the agent restarts, and then tries again."""
+    _warn(device, {f"code of {task}": trouble})
+
+
 def forget_other_tasks(device: DeviceRow, offered: list[str]) -> None:
     if device.warnings:
         live = {GPU, *(subject for task in offered for subject in Concerns().warnings(task))}

@@ -7,7 +7,13 @@ from emberfl_aggregator.decisions.orchestration import driver, liveness
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.rounds import budgets, masked_rounds, round_clock, task_versions
+from emberfl_aggregator.service.rounds import (
+    adoption,
+    budgets,
+    masked_rounds,
+    round_clock,
+    task_versions,
+)
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
 
@@ -41,6 +47,10 @@ def sweep(tx: Transaction, *, forgive: bool = False, only_wanting: bool = False)
         round_clock.forgive_outage(tx, row, however_short=forgive)
     for row in rows:
         stored = tx.session.get_one(JobRow, row.job)
+        if code := adoption.ready_if_stuck(tx, stored, row):
+            _start_again(
+                tx, row, f"it cannot close, and version {code.version} of the task is ready"
+            )
         if row.wanting:
             task_versions.adopt_mended(tx, stored, row)
         job = StoredJob.of(tx, row)
@@ -58,6 +68,9 @@ def refit_quorums(tx: Transaction) -> None:
 def reopen(tx: Transaction, row: RoundRow) -> None:
     row.stood_still += tx.now - (row.closed_at or tx.now)
     row.closed_at, row.trouble, row.watched_at = None, None, tx.now
+    stored = tx.session.get_one(JobRow, row.job)
+    if code := adoption.ready(tx, stored, row):
+        adoption.adopt(tx, stored, row, code)
     job = StoredJob.of(tx, row)
     if row.masking:
         job.set_terms()

@@ -106,5 +106,5 @@ def adopt_mended(tx: Transaction, job: JobRow, row: RoundRow) -> None:
         return
     codes = held(tx.session, job.task, tx.session.exec(queries.eligible_for(job)).all())
     if usual := most_common(c for c in codes.values() if c and c.version == job.task_version):
-        job.task_digest = usual.digest
+        job.task_digest = row.task_digest = usual.digest
         job.task_needs = needs_of_code(tx.session, job.task, usual)

@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from pydantic import Field, TypeAdapter, ValidationError
 from sqlmodel import Session, col, func, select
 
-from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.jobs import promotions, publications
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
 from emberfl_aggregator.store.models import base_key, layout_key, model_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, Repositories
 from emberfl_aggregator.store.stores import DATABASE_FILE, OWNER_KEY, Stores, StoreUrls, owner_of
-from emberfl_aggregator.store.tables import METADATA, ConstantRow, JobRow, SegmentRow, UploadRow
+from emberfl_aggregator.store.tables import (
+    METADATA,
+    ConstantRow,
+    JobRow,
+    PublicationRow,
+    SegmentRow,
+    UploadRow,
+)
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.fields import Message
 from emberfl_shared.system.durable import sha256_of
@@ -147,6 +154,9 @@ def items(session: Session) -> list[Item]:
     for row in promotions.current(session):
         key = f"{promotions.PROMOTED}/{row.sha256}"
         found.append(Item(f"the promoted model of job {row.job}", _whole(key), row.sha256))
+    for code in session.exec(select(PublicationRow)):
+        title = f"version {code.version} of the task {code.task}"
+        found.append(Item(title, _whole(publications.archive_key(code.sha256)), code.sha256))
     return found
 
 

@@ -50,7 +50,7 @@ class Progress:
         self.session, self.now = session, aggregator.clock()
         self.heard_until = aggregator.outage.heard_until(self.now)
         self._outage = aggregator.outage.cause()
-        self._reading = Transaction(session, self.now, aggregator.heartbeats, aggregator.replica)
+        self.reading = Transaction(session, self.now, aggregator.heartbeats, aggregator.replica)
 
     def status(self, job: JobRow) -> JobStatus:
         if job.state != "running":
@@ -85,7 +85,7 @@ class Progress:
     def deadline_of(self, job: JobRow, row: RoundRow) -> float:
         """An open round's, or else when the slow devices that it waits for should be done."""
         state = rounds.Round(rounds.Rules(row.cohort, row.quorum, row.deadline), row.deadline_at)
-        due = driver.due_waits(StoredJob(self._reading, job, row), state)
+        due = driver.due_waits(StoredJob(self.reading, job, row), state)
         every = (*due, *(rounds.Wait(*wait) for wait in row.awaited))
         ends = [wait.until for wait in every if wait.because == "off"]
         # Each step renews the wait for a device that is at work, here or on another job.

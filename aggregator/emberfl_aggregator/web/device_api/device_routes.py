@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 
-from emberfl_aggregator.service.devices import enrolment
+from emberfl_aggregator.service.devices import code_offers, enrolment
 from emberfl_aggregator.service.jobs import job_updates
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.service.rounds import deliveries
@@ -20,6 +20,7 @@ from emberfl_shared.wire.protocol import (
     Plan,
     ProgressNote,
     Result,
+    TrialVerdict,
 )
 
 router = APIRouter(tags=["device"])
@@ -77,3 +78,9 @@ async def get_job_updates(
 ) -> JobUpdates:
     """What has become of this device's updates in a job, which may be gone."""
     return await workers.brief.run(job_updates.read, aggregator, device, job, number)
+
+
+@router.put("/device/trial", status_code=204)
+async def report_trial(aggregator: Service, device: CallingDevice, verdict: TrialVerdict) -> None:
+    """How the code that the orders offered has fared."""
+    await workers.brief.run(code_offers.hear_verdict, aggregator, device, verdict)

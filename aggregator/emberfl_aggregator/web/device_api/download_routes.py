@@ -10,6 +10,7 @@ from fastapi import APIRouter, Header, HTTPException
 from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
+from emberfl_aggregator.service.devices import code_offers
 from emberfl_aggregator.service.jobs import promoted_models
 from emberfl_aggregator.service.refusals import BusyError
 from emberfl_aggregator.service.transfers import downloads
@@ -77,6 +78,15 @@ async def download_promotion_frozen(
     """A safetensors file, for a device that neither holds its tensors nor can build them."""
     found = await workers.models.run(promoted_models.frozen, aggregator, device, job)
     return _send(found.content, byte_range, partial(promoted_models.count_sent, aggregator, found))
+
+
+@router.get("/publications/{sha256}")
+async def download_task(
+    aggregator: Service, device: CallingDevice, sha256: Sha256, byte_range: ByteRange = ""
+) -> StreamingResponse:
+    """A zip file of a task's code."""
+    stored = await workers.brief.run(code_offers.archive, aggregator, device, sha256)
+    return _send(stored, byte_range, lambda _: None)
 
 
 def _send(

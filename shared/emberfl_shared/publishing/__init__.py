@@ -1,0 +1,1 @@
+"""Signed task code: its archives and its signatures."""
