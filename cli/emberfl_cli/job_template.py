@@ -53,6 +53,8 @@ def job_toml(spec: JobSpec, remarks: Sequence[str] = ()) -> str:
         "",
         *(line(key, comment, "# " * (key not in changed)) for key, comment in SUGGESTED.items()),
         f"{'# epochs = 1':<{COMMENT_COLUMN}} # in place of steps",
+        '# every = "24h"'.ljust(COMMENT_COLUMN)
+        + " # or a cron line: train `rounds` more each time",
         "",
         *(toml_lines(changed["privacy"], "privacy") if "privacy" in changed else ()),
         *(f"# {one_line(remark)}" for remark in remarks),

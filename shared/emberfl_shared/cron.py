@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from emberfl_shared.durations import Duration
+from emberfl_shared.durations import Duration, spoken
 
 _EXAMPLE = '"0 2 * * * Europe/Berlin"'
 _LONGEST = 500
@@ -73,6 +73,13 @@ def read_cron(line: str) -> CronLine:
     if not either_day and all(min(days) > calendar.monthrange(2000, m)[1] for m in months):
         raise ValueError(f"the month {words[3]} has no day {words[2]}, so no run would ever come")
     return CronLine(minutes, hours, days, months, weekdays, zone, either_day, fixed_time)
+
+
+def described(every: float | str) -> str:
+    if not isinstance(every, str):
+        return f"every {spoken(every)}"
+    zone = read_cron(every).zone
+    return f"at {every}" if zone in every else f"at {every} {zone}"
 
 
 def _values(word: str, field: _Field) -> frozenset[int]:

@@ -226,3 +226,16 @@ def test_the_audit_catches_a_broken_build(job_of, data, monkeypatch, removed):
     else:
         monkeypatch.setattr(clipping, "add_in_one_pass", lambda *given: add(*given[:-1], 1e9))
     assert audit(job_of, data)[0] > EPSILON
+
+
+def test_each_run_has_a_budget_and_the_owners_covers_them_all(job_of):
+    def last_report(name, began_at):
+        work = job.work(name, rounds=1, run_began_at=began_at)
+        return run(work.model_copy(update={"life_budget": Budget(epsilon=0.8, delta=1e-5)}))[-1]
+
+    job = job_of(epsilon=0.5)
+    first, second = (last_report(name, at).result.spent for name, at in (("a", 0), ("b", 100)))
+    assert 0.45 < first.epsilon == second.in_run <= 0.5 < second.epsilon < 0.8
+    assert last_report("added-round", 100).error == "budget_spent"
+    assert last_report("from-a-backup", 0).error == "budget_spent"
+    assert last_report("c", 200).error == "life_budget_spent"

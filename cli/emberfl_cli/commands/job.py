@@ -1,6 +1,6 @@
 """`emberfl job`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
@@ -47,7 +47,9 @@ job.add_command(init)
 
 @job.command()
 @click.argument("file", type=EXISTING_FILE)
-@click.option("--wait", is_flag=True, help="Follow it to its end; fail unless it finishes.")
+@click.option(
+    "--wait", is_flag=True, help="Follow it to its end, or that of its first run; fail if it stops."
+)
 @json_option
 def submit(file: Path, wait: bool, as_json: bool) -> None:
     """Start the job that FILE describes. Submitting the same job again changes nothing."""
@@ -57,7 +59,7 @@ def submit(file: Path, wait: bool, as_json: bool) -> None:
     if view.state == "finished":
         say(
             f"Nothing was trained: {view.name!r} was submitted before, and has finished. "
-            "To train again, give the job a new name.",
+            "To train again, give the job a new name, or more rounds with `emberfl job update`.",
             "yellow",
         )
     elif view.rounds_done:
@@ -70,12 +72,12 @@ def submit(file: Path, wait: bool, as_json: bool) -> None:
             "yellow",
         )
     if wait:
-        if view.state != "finished":
+        if view.state != "finished" and not view.runs_done:
             with until_interrupted():
-                live.progress(client.follow(view.name, view.rounds_done))
+                live.progress(_first_run(client.follow(view.name, view.rounds_done)))
         view = client.job(view.name)
     _report(view, as_json)
-    if wait:
+    if wait and not view.runs_done:
         _require_finished(view)
 
 
@@ -155,14 +157,15 @@ def cancel(name: str, yes: bool, seen: int | None, as_json: bool) -> None:
 
 @job.command()
 @job_argument
-@click.option("--rounds", metavar="N", help="In all.")
+@click.option("--rounds", metavar="N", help="In all, or in each run of a repeating job.")
+@click.option("--every", metavar="TIME|CRON", help='Such as 24h, or "0 2 * * * Europe/Berlin".')
 @click.option("--devices-per-round", metavar="N|SHARE", help="Such as 10 or 60%.")
 @click.option("--quorum", metavar="N", help="A lower one also applies to the open round.")
 @click.option("--deadline", metavar="TIME|auto", help="Such as 20m.")
 @seen_option
 @json_option
 def update(name: str, seen: int | None, as_json: bool, **changes: object) -> None:
-    """Change a running job, from its next round on."""
+    """Change a job from its next round on, or have a finished one go on."""
     if all(value is None for value in changes.values()):
         raise click.UsageError("name at least one setting to change")
     _report(connect().update_job(name, validate(JobChange, changes), seen=seen), as_json)
@@ -230,6 +233,13 @@ def promote(name: str, number: int | None, seen: int | None, as_json: bool) -> N
         f"{len(view.held_by)} of {devices}; follow the rest with `emberfl fleet`.",
         err=True,
     )
+
+
+def _first_run(views: Iterable[JobView | Exception]) -> Iterator[JobView | Exception]:
+    for view in views:
+        yield view
+        if isinstance(view, JobView) and view.runs_done:
+            return
 
 
 def _devices_for(client: Client, view: JobView) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from emberfl_cli.render import scores, words
 from emberfl_cli.render.console import Tinted, one_line, paint
 from emberfl_cli.render.tables import Cell, facts, section, table
+from emberfl_shared import cron
 from emberfl_shared.display import privacy
 from emberfl_shared.display.task_names import versioned
 from emberfl_shared.durations import spoken
@@ -33,6 +34,7 @@ def detail(job: JobView) -> list[str]:
             ("State", _state(job)),
             ("Status", job.reason),
             ("Rounds", f"{job.rounds_done:,} of {job.rounds_planned:,}"),
+            ("Repeats", _repeats(job)),
             ("Time left", _left(job)),
             *_privacy(job),
             ("Statistics", f"emberfl data --job {job.name}" if job.spec.statistics else None),
@@ -99,6 +101,13 @@ def spending(spent: Spending) -> list[tuple[str, Cell]]:
 
 def _state(job: JobSummary) -> Tinted:
     return words.state(job.status)
+
+
+def _repeats(job: JobView) -> str | None:
+    if not job.spec.every:
+        return None
+    rounds, runs = words.counted(job.spec.rounds, "round"), words.counted(job.runs_done or 0, "run")
+    return f"{rounds} {cron.described(job.spec.every)}; {runs} done"
 
 
 def _left(job: JobSummary) -> str | None:

@@ -9,8 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from emberfl_aggregator.decisions.kinds import KINDS
-from emberfl_aggregator.decisions.program import has_finished_training
 from emberfl_aggregator.web.dashboard import addresses, assets, words
+from emberfl_shared import cron
 from emberfl_shared.display.scores import SHOWN_DEVICES
 from emberfl_shared.text import printable
 from emberfl_shared.views import ENDED
@@ -33,7 +33,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters.update(words.FILTERS)
 _TEMPLATES.globals.update(assets=assets.VERSION, ENDED=ENDED, SHOWN_DEVICES=SHOWN_DEVICES)
-_TEMPLATES.globals.update(KINDS=KINDS, has_finished_training=has_finished_training)
+_TEMPLATES.globals.update(KINDS=KINDS, schedule=cron.described)
 
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> Response:
