@@ -111,7 +111,14 @@ def _is_stuck(session: Session, job: JobRow, row: RoundRow) -> bool:
     has_error = func.coalesce(AssignmentRow.problem, "").in_(list(ERROR_MEANINGS.values()))
     # A device that is off has until the deadline to come back to its checkpoint.
     under_way = state == "working" if row.overtime else queries.IS_UNDECIDED
-    hopeful = devices(under_way, ~has_error) + devices(col(AssignmentRow.counted_in) == row.number)
+    failed = select(AssignmentRow.device).where(
+        AssignmentRow.job == job.name, AssignmentRow.round == row.number, state == "failed"
+    )
+    # One that has failed before gives hope only once it has got somewhere.
+    gets_on = col(AssignmentRow.device).not_in(failed) | (col(AssignmentRow.saved_step) > 0)
+    hopeful = devices(under_way, ~has_error, gets_on) + devices(
+        col(AssignmentRow.counted_in) == row.number
+    )
     if hopeful >= row.quorum:
         return False
     failing = devices(col(AssignmentRow.round) == row.number, has_error)
