@@ -83,7 +83,7 @@ class PublishedTasks:
             return own
         usable = self._usable(task)
         kept = [earlier.code.mark for earlier in held[:-1] if earlier in usable]
-        if self._tasks[task].keeps_own and own and own.version and own != NO_CODE:
+        if self._tasks[task].keeps_own and own and own not in (TaskCode(), NO_CODE):
             kept.append(own.mark)
         present = held[-1].code if held[-1] in usable else NO_CODE
         return present.model_copy(update={"kept": tuple(kept)})

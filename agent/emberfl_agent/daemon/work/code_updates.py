@@ -12,6 +12,7 @@ from emberfl_agent.daemon.supervision.task_codes import TaskCodes
 from emberfl_agent.daemon.supervision.trainer_process import TrainerProcess
 from emberfl_agent.daemon.work import failure_policy
 from emberfl_agent.storage.published_tasks import AWAITED, NO_CODE, Held
+from emberfl_agent.storage.spool import is_intact
 from emberfl_agent.trainer_messages import Failed, TaskSource, Tried, Try
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.protocol import ERROR_MEANINGS, CodeOffer, Orders, TaskCode, TrialVerdict
@@ -108,9 +109,8 @@ class CodeUpdates:
         if published.is_older(signed, own):
             return Failed(error="old_version", detail=ERROR_MEANINGS["old_version"])
         archive = None if published.holds(signed) else self._scratch / signed.sha256
-        if target := archive:
-            path = f"/device/publications/{signed.sha256}"
-            await device.link.persist(lambda: device.transfers.download(path, target))
+        if archive:
+            await self._fetch(archive)
         trial = Try(
             offer=offer,
             archive=archive,
@@ -135,6 +135,12 @@ class CodeUpdates:
             self.wants_turn = False
             self.turn.clear()
             self._ask_turn()
+
+    async def _fetch(self, target: Path) -> None:
+        device, path = self._device, f"/device/publications/{target.name}"
+        for _ in range(2):  # The first may have gone on from a part that a cut had damaged.
+            if not await asyncio.to_thread(is_intact, target):
+                await device.link.persist(lambda: device.transfers.download(path, target))
 
     @property
     def _scratch(self) -> Path:
