@@ -14,6 +14,7 @@ from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.service.rounds import (
+    adoption,
     assigning,
     assignments,
     liveness,
@@ -72,10 +73,14 @@ class StoredJob:
             deadline_at=state.deadline_at,
             opened_at=self.now,
             watched_at=self.now,
+            task_version=self._job.task_version,
+            task_digest=self._job.task_digest,
             base_model=(before.model or before.base_model) if before else None,
         )
         runs.give_start(self._job, self._latest)
         self._tx.session.add(self._latest)
+        if code := adoption.ready(self._tx, self._job, self._latest):
+            adoption.adopt(self._tx, self._job, self._latest, code)
         if kind.is_masked(self.spec):
             self.set_terms()
 
