@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import ssl
+from contextlib import nullcontext
 from pathlib import Path
 
 import uvicorn
@@ -20,7 +21,7 @@ from emberfl_aggregator.server.certificates import (
 from emberfl_aggregator.service.access import credentials, revocations
 from emberfl_aggregator.service.context import Aggregator, Heartbeats
 from emberfl_aggregator.service.refusals import UnauthenticatedError
-from emberfl_aggregator.service.upkeep import background
+from emberfl_aggregator.service.upkeep import background, webhook
 from emberfl_aggregator.store.blobs import FolderStore
 from emberfl_aggregator.store.stores import Stores, StoreUrls, holding
 from emberfl_aggregator.web import connections
@@ -90,10 +91,12 @@ def serve(
     advertise: list[str],
     heartbeats: Heartbeats,
     certificate: OperatorCertificate | None = None,
+    webhook_url: str | None = None,
 ) -> None:
     advertised = [addresses.checked(address) for address in advertise]
     if certificate and not advertised:
         raise EmberError("with your own certificate, --advertise an address that it names")
+    webhook_url = webhook_url and webhook.checked(webhook_url)
     state = urls.state
     process.allow_many_connections()
     process.keep_the_heap_small()
@@ -110,7 +113,8 @@ def serve(
         identity = certificate or OwnAuthority(_authority(stores), state / "tls", hosts)
         aggregator = Aggregator(stores, advertised, identity.trust(), heartbeats)
         server = _Server(aggregator, identity)
-        with background.running(aggregator):
+        posting = webhook.running(aggregator, webhook_url) if webhook_url else nullcontext()
+        with background.running(aggregator), posting:
             _write_profile(aggregator, state / PROFILE_FILE, url)
             up = event("up", port=listener.getsockname()[1])
             log.info("serving at %s", ", ".join(advertised), extra=up)

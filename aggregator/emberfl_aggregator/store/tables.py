@@ -13,6 +13,7 @@ from emberfl_shared.views import JobState, TokenKind
 from emberfl_shared.wire.protocol import AssignmentKind, PauseKind
 
 SessionKind = Literal["link", "browser"]
+AlertSubject = Literal["job", "device"]
 
 METADATA = SQLModel.metadata
 METADATA.naming_convention = {
@@ -398,6 +399,28 @@ class EventRow(SQLModel, table=True):
     job: str | None = Field(default=None, index=True)
     round: int | None = None
     device: str | None = Field(default=None, index=True)
+
+
+class AlertRow(SQLModel, table=True):
+    """A job is stalled, or a device is in trouble. Kept only while there is a webhook."""
+
+    __tablename__ = "alerts"
+
+    subject: AlertSubject = Field(primary_key=True, sa_type=String)
+    name: str = Field(primary_key=True)
+    since: float
+    told: bool = False
+
+
+class WebhookRow(SQLModel, table=True):
+    __tablename__ = "webhook"
+    ONLY: ClassVar[int] = 1
+
+    id: int = Field(default=ONLY, primary_key=True)
+    url_sha256: str = ""
+    sent_to: int  # the id of an event
+    next_try_at: float = 0
+    failures: int = 0  # in a row
 
 
 class UploadRow(SQLModel, table=True):

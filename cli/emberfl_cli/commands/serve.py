@@ -32,6 +32,13 @@ if TYPE_CHECKING:
     metavar="SECONDS",
     help="Between a working device's check-ins. An idle one waits 5.5 times as long.",
 )
+@click.option(
+    "--webhook",
+    metavar="URL",
+    envvar="EMBERFL_WEBHOOK",
+    show_envvar=True,
+    help="Post here when a job stalls, fails, finishes or promotes, or devices are in trouble.",
+)
 @log_format_option
 def serve(
     urls: "StoreUrls",
@@ -41,6 +48,7 @@ def serve(
     tls_key: Path | None,
     tls_ca: Path | None,
     heartbeat: float,
+    webhook: str | None,
     log_format: str,
 ) -> None:
     """Run the aggregator. The first start makes its CA and operator.json."""
@@ -53,4 +61,4 @@ def serve(
     if certificate is None and (tls_cert or tls_key or tls_ca):
         raise click.UsageError("your own certificate needs both --tls-cert and --tls-key")
     logs.configure(log_format)
-    serving.serve(urls, listen, list(advertise), Heartbeats(heartbeat), certificate)
+    serving.serve(urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook)

@@ -36,6 +36,23 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["device"], ["devices.name"], name=op.f("fk_inheritances_device")),
         sa.PrimaryKeyConstraint("job", "device", name=op.f("pk_inheritances")),
     )
+    op.create_table(
+        "alerts",
+        sa.Column("subject", sa.String(), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("since", sa.Float(), nullable=False),
+        sa.Column("told", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("subject", "name", name=op.f("pk_alerts")),
+    )
+    op.create_table(
+        "webhook",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("url_sha256", sa.String(), nullable=False),
+        sa.Column("sent_to", sa.Integer(), nullable=False),
+        sa.Column("next_try_at", sa.Float(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_webhook")),
+    )
     for table, name, kind, default in (
         ("devices", "holder_key", sa.String(), None),
         ("jobs", "grid", sa.JSON(), None),
