@@ -447,6 +447,7 @@ class Result(Message):
     envelope: Envelope | None = None  # under secure aggregation
     # Sent by `initialize` alone.
     frozen: Sha256 | None = None  # in place of the frozen tensors
+    classes_of: Label | None = None  # the statistic whose classes are the head's rows
     task_version: Label | None = None
     task_digest: Label | None = None
     layout: Annotated[dict[str, TensorSpec], Field(max_length=MAX_TENSORS)] | None = None
