@@ -95,6 +95,18 @@ def test_a_job_that_could_never_close_a_round_is_refused_with_the_cause(server):
     assert "holder holds that key" in copy.enrol(server.token().secret).text
 
 
+@pytest.mark.long
+def test_a_round_takes_no_more_updates_than_its_sum_has_room_for(server):
+    devices, holder = begin(server, devices_per_round=10)
+    devices += join_masking(server, *"def")
+    assert devices[0].assignment().terms.most == 5
+    send(devices, 1, 1, 1, 1, 1, 50)
+    unmask(server, holder)
+    assert server.job()["rounds"][0]["delivered"] == list("abcde")
+    assert has_model(server, 1)
+
+
+@pytest.mark.long
 def test_no_action_of_the_operator_closes_a_round_under_the_least_count(server):
     devices, holder = begin(server, "abcd")
     send(devices[:2])
@@ -107,6 +119,7 @@ def test_no_action_of_the_operator_closes_a_round_under_the_least_count(server):
     assert server.job()["stalled"]
 
 
+@pytest.mark.slow
 def test_half_of_the_cohort_vanishing_costs_only_their_updates(server):
     devices, holder = begin(server, "abcdef")
     vanishing = devices[3].assignment()
@@ -134,6 +147,7 @@ def test_revoking_a_device_withdraws_its_update_only_until_the_set_is_frozen(ser
     assert has_model(server, 3)
 
 
+@pytest.mark.long
 def test_a_rollback_gives_a_frozen_set_up_whole(server):
     devices, holder = begin(server, rounds=2)
     send(devices)
@@ -147,6 +161,7 @@ def test_a_rollback_gives_a_frozen_set_up_whole(server):
     assert has_model(server, 2)
 
 
+@pytest.mark.slow
 def test_a_key_holder_that_is_gone_for_good_costs_the_open_round(server):
     devices, kept, lost = begin(server, holders=("kept", "lost"), rounds=2)
     send(devices)
@@ -201,7 +216,7 @@ def test_what_is_not_masked_for_this_round_is_refused_and_not_kept(server):
     assert server.job()["current"]["delivered"] == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_device_whose_seal_does_not_open_spoils_one_sum_and_then_rests(server, monkeypatch):
     devices, holder = begin(server, "abcd")
     send(devices[:3])
@@ -217,7 +232,7 @@ def test_a_device_whose_seal_does_not_open_spoils_one_sum_and_then_rests(server,
     assert "sealed seed" in server.fleet()["d"]["error"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_answer_resumes_and_is_checked_and_only_its_holder_may_give_it(server):
     size = PART_BYTES // 4 + 1
     devices, holder = begin(server, model={"w": np.zeros(size, np.float32)})
@@ -266,7 +281,7 @@ def test_no_flipped_bit_or_wrong_answer_reaches_the_model(server):
     assert "do not cancel" in wrong
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.local_stores
 @pytest.mark.parametrize("frozen_by_then", [True, False])
 def test_a_restored_backup_asks_for_the_same_set_or_starts_again(server, tmp_path, frozen_by_then):
@@ -293,8 +308,11 @@ def test_a_restored_backup_asks_for_the_same_set_or_starts_again(server, tmp_pat
     restored.aggregator.database.close()
 
 
-@pytest.mark.slow
-def test_scores_of_too_few_devices_stay_masked(server):
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("answers", "why"), [(False, "final evaluation had 2"), (True, "fewer than 3 devices have")]
+)
+def test_scores_of_too_few_devices_stay_masked(server, answers, why):
     devices, holder = begin(server, final_evaluation=True, server_optimizer="fedavgm", rounds=2)
     for _ in range(2):
         send(devices)
@@ -302,10 +320,12 @@ def test_scores_of_too_few_devices_stay_masked(server):
     assert has_model(server, 1 + 1.9), "with its momentum"
     for device in devices[:2]:
         ok(device.send(evaluation={"samples": 9, "metrics": {"accuracy": 0.5}}))
+    if answers:
+        ok(devices[2].send())
     wait(server, 250, devices[:2])
-    assert not holder.check_in().sets
+    assert len(unmask(server, holder)) == answers
     assert (server.job()["state"], server.job()["evaluation"]) == ("finished", None)
-    assert any("final evaluation had 2" in notice for notice in told(server, "notice"))
+    assert any(why in notice for notice in told(server, "notice"))
 
 
 @pytest.mark.slow
@@ -330,7 +350,7 @@ def test_a_slow_device_counts_in_at_least_half_of_the_rounds(server, deadline, c
     assert (job["state"], job["left_out"]) == ("finished", {})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_memory_for_the_sum_does_not_grow_with_the_cohort(server):
     model, peaks = {"w": np.zeros(1 << 17, np.float32)}, []
     devices, holder = join_masking(server, *map(str, range(9))), join_holder(server)

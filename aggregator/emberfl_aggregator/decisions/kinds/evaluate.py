@@ -1,9 +1,10 @@
 """Devices score the latest model, and train nothing."""
 
 from emberfl_aggregator.decisions import schedule
-from emberfl_aggregator.decisions.kinds.base import FleetFacts, Kind, Request
+from emberfl_aggregator.decisions.kinds.base import FleetFacts, Inputs, Kind, Outcome, Request
 from emberfl_aggregator.decisions.rounds import Rules
 from emberfl_shared.job_spec import JobSpec, count_of
+from emberfl_shared.privacy.masked_sum import Totals
 from emberfl_shared.views.scores import MAX_DEVICES
 
 MOST_SCORED = 100  # devices, unless the cohort is larger
@@ -25,3 +26,8 @@ class Evaluate(Kind):
 
     def request(self, spec: JobSpec) -> Request:
         return Request(evaluation_samples=None)
+
+    def close_sum(self, inputs: Inputs, totals: Totals) -> Outcome:
+        least = inputs.spec.least_updates
+        why = f"the scores stay masked, as fewer than {least} devices have validation data"
+        return Outcome(notice=None if totals.evaluation else why)
