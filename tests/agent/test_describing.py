@@ -67,8 +67,9 @@ def test_a_bad_description_names_its_cause(values, cause):
         "temp_c;fault\n" + lines(ROWS, ";").replace(".", ","),
         "temp_c,fault\n" + lines(ROWS[:20]) + "3.temp_c,fault\n" + lines(ROWS[20:]),
         ",temp_c,fault\n" + lines((str(n), *row) for n, row in enumerate(ROWS)),
+        "temp_c,fault\n---,---\n" + lines(ROWS[:20]) + "-,-\n" * 5 + "=,=\n" + lines(ROWS[20:]),
     ],
-    ids=["title", "units and total", "decimal comma", "restart after a cut", "index"],
+    ids=["title", "units and total", "decimal comma", "restart after a cut", "index", "dashes"],
 )
 def test_a_table_needs_no_params(tmp_path, text):
     found = pooling.pool(table_report(tmp_path, text))
@@ -122,5 +123,7 @@ def test_sounds_need_no_params(tmp_path):
     (tmp_path / "yes").mkdir()
     for number in range(10):
         soundfile.write(tmp_path / "yes" / f"{number}.wav", np.zeros(500), 1000)
+    (tmp_path / "hum").mkdir()
+    soundfile.write(tmp_path / "hum" / "long.wav", np.zeros(17_000), 1000)
     found = pooling.pool(report_of(load_task("speech")(), tmp_path, 10))
-    assert (found["label"].counts, found["seconds"].mean) == ({"yes": 10}, 0.5)
+    assert (found["label"].counts, found["seconds"].mean) == ({"hum": 17, "yes": 10}, 2)

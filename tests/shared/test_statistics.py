@@ -110,13 +110,15 @@ def test_params_are_completed_and_never_overruled():
         "mode": Column(count=100, counts={"day": 50, "night": 50}),
         "temp_c": Column(count=90, missing=10, mean=20.0, std=2.0),
         "time": Column(count=100, rare=100),
+        "unix_time": Column(count=100, mean=1.8e9, std=3e4),
+        "cycle_time": Column(count=100, mean=9.0, std=1.0),
         "extra": Column(count=95, lacking=1, mean=1.0, std=1.0),
     }
     assert fleet_params.completed("table", {}, statistics) == {
         "label": "fault",
         "classes": ["leak", "none"],
         "categories": {"mode": ["day", "night"]},
-        "numbers": {"temp_c": [20, 2]},
+        "numbers": {"cycle_time": [9, 1], "temp_c": [20, 2]},
     }
     given = {"label": "Mode", "classes": ["night", "day"], "numbers": ["Temp (C)"]}
     filled = fleet_params.completed("table", given, statistics)

@@ -37,6 +37,10 @@ class FolderClassifier(Classifier, Surveyor):
         """For statistics, from the file's header. Raises EmberError if the file is bad."""
         return {}
 
+    def samples_in(self, path: Path) -> int:
+        """As many as `windows` gives, but without the job's classes."""
+        return 1
+
     def windows(self, folder: Path, file: files.File) -> range:
         return range(1)
 
@@ -60,11 +64,14 @@ class FolderClassifier(Classifier, Surveyor):
         for sample in class_folders.labelled(data_dir, self.suffixes, None, Tally()):
             tick()
             path = data_dir / sample.file.name
+            if sample.set_aside:
+                continue
             try:
-                found = {} if sample.set_aside else {LABEL: sample.label, **self.measure(path)}
+                found, count = self.measure(path), self.samples_in(path)
             except EmberError as error:
                 files.skipping(path, "it cannot be read", error)
                 continue
+            values[LABEL] += [sample.label] * count
             for name, value in found.items():
                 values[name].append(value)
         return Survey(len(values[LABEL]), values)

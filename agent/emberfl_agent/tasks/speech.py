@@ -53,6 +53,14 @@ class Speech(FolderClassifier):
         frames, rate = sounds.length_of(path)
         return {"seconds": frames / rate, "rate": rate}
 
+    def samples_in(self, path: Path) -> int:
+        return sounds.count_windows(path, self._seconds)
+
+    @functools.cached_property
+    def _seconds(self) -> float:
+        given = {key: value for key, value in self.params.items() if key == "seconds"}
+        return SpeechParams.read({"classes": ["not", "known"], **given}).seconds
+
     def expand(self, features: Tensor) -> Tensor:
         return features.float()
 

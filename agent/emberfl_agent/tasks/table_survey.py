@@ -1,5 +1,6 @@
 """Counts what every column of a folder of tables holds, a piece at a time. Needs no torch."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from emberfl_shared.tables.rows import AmbiguousNumberError, Rows
 from emberfl_shared.text import column_key, summaries
 
 _MOSTLY = 0.9  # the share of a column's cells that makes it one of numbers
+_RULE = re.compile(r"[-=_*+~:.\s\u2013\u2014]*")
 
 
 class _BothWays:
@@ -114,14 +116,18 @@ def _blocks(
 
 
 def _samples_among(rows: Rows, names: list[str], values: Floats) -> Any:
-    """Not a row of units, nor a total that a spreadsheet has added."""
+    """Not a row of units or of dashes, nor a total that a spreadsheet has added."""
     finite, texts = np.isfinite(values), np.isinf(values)
     numeric = finite.mean(axis=0) > 0.5
     kept = finite.any(axis=1) | ~texts[:, numeric].any(axis=1)
+    ruled = ~finite.any(axis=1)
     for name, is_text in zip(names, texts.T, strict=True):
+        if ruled.any():
+            distinct, which = rows.distinct(name)
+            ruled &= np.array([bool(_RULE.fullmatch(text)) for text in distinct])[which]
         if totals := summaries(_counts(rows, name, is_text)):
             kept &= [text not in totals for text in rows.texts(name)]
-    return kept
+    return kept & ~ruled
 
 
 def _counts(rows: Rows, name: str, chosen: Any) -> Counter[str]:

@@ -85,9 +85,7 @@ def init(
 
 def _left_out(columns: Statistics, params: dict[str, Any]) -> list[str]:
     label = fleet_params.name_in(columns, params["label"])
-    reasons = {
-        name: fleet_params.why_unfit(column, columns[label]) for name, column in columns.items()
-    }
+    reasons = {name: fleet_params.why_unfit(name, c, columns[label]) for name, c in columns.items()}
     remarks = [
         f"{name} is left out: {why}." for name, why in reasons.items() if why and name != label
     ]

@@ -15,6 +15,8 @@ Columns = Mapping[str, Column]
 LABEL = "label"  # what the tasks other than `table` call the class
 MAX_CATEGORIES = 200
 _LABEL_NAMES = (LABEL, "class", "target", "y", "fault", "outcome", "state", "status", "activity")
+_CLOCK_WORDS = {"time", "timestamp", "datetime", "date", "ts", "epoch", "unix", "unixtime", "utc"}
+_LEAST_CLOCK = 1e9  # in seconds since 1970, or in a finer unit
 _MOSTLY = 0.9
 _OUTLYING = 10  # A deviation so many times that of the middle values is the outliers' doing.
 
@@ -36,7 +38,7 @@ def name_in(statistics: Columns, heading: str) -> str:
     raise EmberError(f"the fleet's data has no column {heading!r}{suggest(heading, statistics)}")
 
 
-def why_unfit(column: Column, label: Column) -> str | None:
+def why_unfit(name: str, column: Column, label: Column) -> str | None:
     """Why a column is no input for a model, unless the job names it."""
     if column.lacking or column.count + column.missing < _MOSTLY * label.count:
         return "some devices or files lack it, and their rows would be skipped"
@@ -46,6 +48,8 @@ def why_unfit(column: Column, label: Column) -> str | None:
         len(column.counts) > MAX_CATEGORIES or column.rare > column.count / 2
     ):
         return "its values hardly repeat; if it is free text, list it under `words`"
+    if _CLOCK_WORDS & set(column_key(name).split("_")) and (column.mean or 0) > _LEAST_CLOCK:
+        return "it is a clock, and every later reading would lie outside what the model has seen"
     return None
 
 
@@ -69,7 +73,7 @@ def _for_table(params: dict[str, Any], statistics: Columns) -> dict[str, Any]:
     if params.keys().isdisjoint(("numbers", "categories", "words")):
         own = name_in(statistics, str(label))
         for name, column in sorted(statistics.items()):
-            if name == own or why_unfit(column, statistics[own]):
+            if name == own or why_unfit(name, column, statistics[own]):
                 continue
             if column.mean is None:
                 params.setdefault("categories", {})[name] = column.classes
