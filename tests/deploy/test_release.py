@@ -176,6 +176,7 @@ def test_a_bare_name_is_never_looked_up():
         (["--task=mnist", "--data=missing"], "data folder missing does not exist"),
         (["--task=a.py:A", "--data=."], "task file a.py does not exist"),
         (["--name"], "needs a value"),
+        (["--key-holder", "--trust=a.pub"], "key a.pub does not exist"),
     ],
 )
 def test_the_installer_names_a_mistake_and_never_repeats_a_token(tmp_path, arguments, cause):

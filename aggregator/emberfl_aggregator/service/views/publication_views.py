@@ -35,12 +35,14 @@ def show(aggregator: Aggregator, signed: Publication) -> PublicationView:
 
 
 def advice(tx: Transaction, job: JobRow) -> list[str]:
-    """Why a job does not run the highest version that is published."""
-    of_task = select(PublicationRow.version).where(PublicationRow.task == job.task)
-    version = max(tx.session.exec(of_task), key=rank, default=None)
-    if version is None or job.state in ENDED or rank(version) <= rank(job.task_version):
-        return []
-    return [f"Version {version} of the task is published, and {_standing(tx, job, version)}."]
+    """Why a job does not run the latest version that is published."""
+    rows = publications.latest(tx.session) if job.state not in ENDED else ()
+    versions = {row.version for row in rows if row.task == job.task}
+    return [
+        f"Version {version} of the task is published, and {_standing(tx, job, version)}."
+        for version in sorted(versions, key=rank)
+        if job.layout_sha256 and rank(version) > rank(job.task_version)
+    ]
 
 
 def _view(tx: Transaction, row: PublicationRow) -> PublicationView:
