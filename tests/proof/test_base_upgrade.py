@@ -25,15 +25,17 @@ def join(fleet, name):
 def test_old_jobs_keep_their_base_and_old_agents_fetch_a_new_one(tmp_path):
     with OldFleet(tmp_path) as fleet:
         a, b = join(fleet, "a"), join(fleet, "b")
-        a = fleet.upgrade(a)
         old = fleet.model("old", FROZEN)
-        b.cut()
         fleet.submit("begun", FROZEN)
+        wait_for(lambda: any(events(each, "delivered", job="begun", round=0) for each in (a, b)))
+        b.cut()
         wait_for(lambda: events(a, "delivered", job="begun", round=1))
 
         fleet.upgrade_aggregator()
+        a = fleet.upgrade(a)
         assert fleet.call("GET", "/jobs/old/model").content == old
-        fleet.submit("new", FROZEN | {"seed": 1})
+        wait_for(lambda: fleet.call("GET", "/devices/b").json()["state"] == "offline")
+        fleet.submit("new", FROZEN | {"seed": 1, "reproducible": False})
         wait_for(lambda: events(a, "delivered", job="new", round=0))
         b.start()
         assert fleet.model("begun") == old
