@@ -9,7 +9,7 @@ from emberfl_cli import asking
 from emberfl_cli.client import Client
 from emberfl_cli.commands.common import connect
 from emberfl_cli.json_output import print_json
-from emberfl_cli.render import console, findings
+from emberfl_cli.render import console, findings, say
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.settings_file import read_settings
@@ -70,6 +70,12 @@ def _of_file(client: Client, path: Path, given: dict[str, Any]) -> dict[str, Any
         raise EmberError(f"there is no file {path}")
     with path.open("rb") as file:
         notes = model_notes.read(file)
+    if model_notes.is_untrained(path):
+        say(
+            "This file's local_tensors are as its job began with them. `emberfl evaluate JOB` "
+            "scores with those that each device has trained.",
+            "yellow",
+        )
     settings = ({"task": notes.task, "params": notes.params} if notes else {}) | given
     if "task" not in settings:
         offered = sorted({t for d in client.devices() if d.state != "revoked" for t in d.tasks})

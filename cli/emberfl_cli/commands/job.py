@@ -23,6 +23,7 @@ from emberfl_cli.render import console, jobs, live, say
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobChange, JobSpec
 from emberfl_shared.settings_file import read_settings, validate
+from emberfl_shared.statistics import model_notes
 from emberfl_shared.system.commands import EXISTING_FILE, json_option
 from emberfl_shared.system.durable import read_chunks, sha256_of
 from emberfl_shared.views import JobView
@@ -212,6 +213,12 @@ def export(name: str, output: Path, number: int | None, trainable: bool, as_json
 
     connect().export(name, output, number, trainable=trainable, on_wait=waiting)
     file = click.format_filename(output)
+    if model_notes.is_untrained(output):
+        say(
+            f"Its local_tensors are as the job began with them. `emberfl job promote {name}` gives "
+            "each device a model with those that it has trained.",
+            "yellow",
+        )
     if as_json:
         return print_json({"file": file, "sha256": sha256_of(read_chunks(output))})
     return click.echo(f"Wrote {file}.", err=True)

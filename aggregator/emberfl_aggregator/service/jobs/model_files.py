@@ -57,7 +57,8 @@ def assemble(
     # These are held, as a round that closes while the file is being sent may have them collected.
     parts = [aggregator.models.content(job.name, part) for part in (model, job.local_start) if part]
     left_out = {LEFT_OUT: job.frozen} if job.frozen and trainable else {}
-    notes, _ = write_header({}, metadata(job) | left_out)
+    untrained = {model_notes.UNTRAINED: "local_tensors"} if job.local_start else {}
+    notes, _ = write_header({}, metadata(job) | left_out | untrained)
     sources: list[Source] = [partial(_from_memory, part) for part in (memoryview(notes), *parts)]
     if job.frozen and not trainable:
         with aggregator.database.read() as session:
