@@ -40,11 +40,21 @@ def names_in(
 ) -> list[str] | None:
     """A job's classes, in the order of its head's rows, if it names them."""
     columns = {name: Column.model_validate(column) for name, column in (statistics or {}).items()}
-    listed = fleet_params.completed(task, params, columns).get(CLASSES)
+    of_head = next((column.classes for column in columns.values() if column.of_head), None)
+    listed = fleet_params.completed(task, params, columns).get(CLASSES, of_head)
     if not isinstance(listed, list) or not all(isinstance(name, str | int) for name in listed):
         return None
     names = [str(name) for name in listed]
     return names if names and len(set(names)) == len(names) else None
+
+
+def with_head(statistics: Mapping[str, Any], name: str | None) -> dict[str, Any]:
+    """Marks the one whose classes are the head's rows. Another job may have marked another."""
+    return {
+        key: {field: value for field, value in column.items() if field != "of_head"}
+        | ({"of_head": True} if key == name else {})
+        for key, column in statistics.items()
+    }
 
 
 def row_map(earlier: Shapes, layout: Layout, before: Names, after: Names) -> RowMap:

@@ -1,5 +1,7 @@
 """What a device makes of `describe_data`, and of the built-in tasks' files."""
 
+from functools import partialmethod
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,10 @@ from emberfl_agent.trainer.describing import report_from, report_of
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.loading import load_task
 from emberfl_shared.statistics import pooling
+from emberfl_shared.wire.statistics import Column
+from tests.support import described
+from tests.support.tasks import FEATURES
+from tests.support.trainer import Job
 
 ROWS = [(f"{n % 7}.5", "none" if n % 3 else "leak") for n in range(42)]
 
@@ -29,14 +35,14 @@ def lines(rows, separator=","):
 
 def test_numbers_vectors_and_labels_come_as_lists_arrays_or_tensors():
     vectors = torch.arange(40.0).reshape(20, 2)
-    described = {
+    given = {
         "vector": vectors.requires_grad_(),
         "rows": list(vectors),
         "class": torch.tensor([9] * 10 + [10] * 10),
         "name": ["a"] * 18 + [None, float("nan")],
         "gappy": (None if n < 5 else n for n in range(20)),
     }
-    found = pooling.pool(report_from(described, 20, 10))
+    found = pooling.pool(report_from(given, 20, 10))
     assert found["vector"].mean == found["rows"].mean == [19, 20]
     assert (found["class"].classes, found["class"].mean) == (["9", "10"], 9.5)
     assert (found["name"].counts, found["name"].missing) == ({"a": 18}, 2)
@@ -127,3 +133,14 @@ def test_sounds_need_no_params(tmp_path):
     soundfile.write(tmp_path / "hum" / "long.wav", np.zeros(17_000), 1000)
     found = pooling.pool(report_of(load_task("speech")(), tmp_path, 10))
     assert (found["label"].counts, found["seconds"].mean) == ({"hum": 17, "yes": 10}, 2)
+
+
+def test_the_first_model_says_which_statistic_its_head_follows(tmp_path, monkeypatch):
+    statistics = {
+        "x": Column(count=20, mean=[0.0] * FEATURES, std=[1.0] * FEATURES),
+        "kind": Column(count=20, counts={"k0": 10, "k1": 10}),
+        "shift": Column(count=20, counts={"day": 10, "night": 10}),
+    }
+    monkeypatch.setattr(Job, "work", partialmethod(Job.work, statistics=statistics))
+    job = Job(tmp_path / "spool", f"{described.__file__}:Described", tmp_path)
+    assert job.first.classes_of == "kind"

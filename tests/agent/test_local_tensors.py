@@ -92,3 +92,10 @@ def test_bad_patterns_are_named(patterns, cause):
     with pytest.raises(WorkError, match=cause) as raised:
         layout_of(personal.Personal().model(), patterns)
     assert raised.value.kind == "bad_local_tensors"
+
+
+def test_their_loss_is_reported(job):
+    first = accepted("a", result_of(job.work("a")))
+    assert not result_of(job.work("b", start=JobStart(accepted=first))).concerns.lost_local
+    job.state.intact("local", first).unlink()
+    assert result_of(job.work("c", start=JobStart(accepted=first))).concerns.lost_local

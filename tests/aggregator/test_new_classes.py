@@ -1,15 +1,19 @@
 """A job that starts from a model with other classes keeps the rows that its head has learned."""
 
 import hashlib
+from collections import Counter
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from emberfl_shared import codec
 from emberfl_shared.class_rows import row_map
 from emberfl_shared.errors import EmberError
+from emberfl_shared.statistics import counting
 from emberfl_shared.wire.layout import TensorSpec
+from tests.aggregator.test_statistics_rounds import join
 from tests.support.scripted import ok
 
 CLASSES = st.lists(st.sampled_from("abcdef"), min_size=2, unique=True)
@@ -79,3 +83,28 @@ def test_a_class_that_sorts_into_the_middle_from_a_job_and_from_its_export(serve
         assert all(np.array_equal(first[key], t) for key, t in model([2, 4, 6]).items())
         assert "new: 'dog'" in server.call("GET", "/events", params={"job": name}).text
         ok(server.call("POST", f"/jobs/{name}/cancel"))
+
+
+def test_classes_that_come_from_statistics_keep_their_rows(server):
+    (a,) = join(server, "a")
+
+    def begin(name, classes, **settings):
+        ok(server.submit(name, statistics="afresh", **settings))
+        (labels := counting.ColumnCounter("kind")).add_labels(Counter(classes * 10))
+        ok(a.put(a.assignment(), "result", report=counting.report(30, [labels], 10).model_dump()))
+        server.settle()
+        tensors, work = model([0] * len(classes)), a.assignment()
+        layout = {
+            key: {"dtype": "float32", "shape": t.shape, "role": "parameter"}
+            for key, t in tensors.items()
+        }
+        sent = codec.encode({k: t for k, t in tensors.items() if k not in work.provided}, {})
+        result = {"sha256": a.upload(work, b"".join(sent)), "layout": layout, "task_version": "1"}
+        ok(a.put(work, "result", classes_of="kind", **result))
+        server.settle()
+
+    begin("job", ["cat", "fox"])
+    ok(a.deliver(model([2, 6])))
+    server.settle()
+    begin("later", ["cat", "dog", "fox"], initial_weights="job:job")
+    assert server.model("later")["fc.bias"].tolist() == [2, 4, 6]

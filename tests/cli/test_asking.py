@@ -66,6 +66,18 @@ def test_a_file_that_lacks_a_tensor_is_not_scored(served, tmp_path):
     assert "no file" in served.emberfl("evaluate", tmp_path / "typo", status=1).output
 
 
+def test_an_export_without_the_devices_own_tensors_says_so(served, tmp_path):
+    join(served, "a")
+    file, tensors = tmp_path / "model.safetensors", weights() | {"head": np.zeros(2, np.float32)}
+    for name, roles in {"shared": {}, "personal": {"head": "local"}}.items():
+        served.start(tensors, roles, name=name)
+        told = served.emberfl("job", "export", name, "-o", file).output
+        assert ("local_tensors" in told) == bool(roles)
+        ok(served.call("POST", f"/jobs/{name}/cancel"))
+    told = answered(served, lambda a: a.initialize(weights(), {}), "evaluate", file, status=1)
+    assert "emberfl evaluate JOB" in told
+
+
 def test_a_job_can_be_looked_at_in_its_round_of_statistics(served):
     (device,) = join(served, "a")
     ok(served.submit(statistics=True))

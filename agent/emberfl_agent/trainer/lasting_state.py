@@ -24,6 +24,7 @@ class LastingState:
         """`first` has the local tensors as the job began with them."""
         self._store, self._start = JobState(work.job_state), work.start
         self._assignment = work.assignment
+        self.is_lost = False
         own = self._own(first) if first else {}
         self.local = first | own
         # A score would then be of a model that is never promoted.
@@ -49,6 +50,7 @@ class LastingState:
     def _own(self, first: Tensors) -> Tensors:
         content = self._read("local")
         if content is None and self._start.accepted:
+            self.is_lost = True
             log.warning("The local tensors of %s are lost, and begin anew", self._assignment.job)
         own = {
             name: array

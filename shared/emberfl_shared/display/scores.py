@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from emberfl_shared.views.scores import RANKING, Scores
-from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.evaluation import CLASS_METRICS, NUMBER_METRICS
 
 MATRIX_CLASSES = 12  # With more, the commonest mistakes are listed instead.
@@ -53,7 +52,7 @@ def worst_first(scores: Scores) -> list[str]:
 
 def matrix(scores: Scores, params: Mapping[str, object]) -> Matrix | None:
     """Of the classes that occur, unless they are too many to read."""
-    names = _class_names(scores.confusion or [], params)
+    names = _class_names(scores, params)
     if not 0 < len(names) <= MATRIX_CLASSES:
         return None
     counts = {(true, predicted): count for true, predicted, count in scores.confusion or ()}
@@ -63,17 +62,17 @@ def matrix(scores: Scores, params: Mapping[str, object]) -> Matrix | None:
 
 def mistakes(scores: Scores, params: Mapping[str, object]) -> list[Mistake]:
     cells = scores.confusion or []
-    names = _class_names(cells, params)
+    names = _class_names(scores, params)
     wrong = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
     return [
         Mistake(names[true], names[taken], count) for true, taken, count in wrong[:SHOWN_MISTAKES]
     ]
 
 
-def _class_names(cells: Confusion, params: Mapping[str, object]) -> dict[int, str]:
-    """From the job's `classes`, if that is a list with a name for each."""
-    numbers = sorted({number for cell in cells for number in cell[:2]})
-    names = params.get("classes")
+def _class_names(scores: Scores, params: Mapping[str, object]) -> dict[int, str]:
+    """From the job's classes, if it has a name for each."""
+    numbers = sorted({number for cell in scores.confusion or () for number in cell[:2]})
+    names = scores.classes or params.get("classes")
     if isinstance(names, list) and all(number < len(names) for number in numbers):
         return {number: str(names[number]) for number in numbers}
     return {number: str(number) for number in numbers}

@@ -34,3 +34,4 @@ class Scores(Message):
     missing_count: int = 0
     confusion: Confusion | None = None  # of more than MAX_SHOWN_CELLS cells, the fullest
     confusion_cells: int = 0  # that are not empty
+    classes: list[str] | None = None  # the names of its class numbers, if the job has them

@@ -47,6 +47,7 @@ class Concerns(Message):
     data: DataTrouble | None = None
     outside_parameters: Count = 0  # that the optimizer trains, and the model lacks
     inexact: bool = False  # Its GPU used kernels whose results vary from run to run.
+    lost_local: bool = False  # Its local tensors were gone, and began anew.
 
     def warnings(self, task: str) -> dict[str, str | None]:
         """By subject. None means that all is well with it."""

@@ -90,6 +90,7 @@ class Column(Message):
     counts: dict[str, int] = Field(default_factory=dict)  # by label, in the order of the names
     rare: int = 0  # values whose label was withheld
     places: list["Column"] = Field(default_factory=list)  # of a vector
+    of_head: bool = False  # The job's model has a row for each of its classes.
 
     @property
     def classes(self) -> list[str]:

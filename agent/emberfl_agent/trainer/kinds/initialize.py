@@ -1,7 +1,7 @@
 """Builds a job's first model from the seed."""
 
 from emberfl_agent.storage.spool import Spool
-from emberfl_agent.trainer import bases, weights
+from emberfl_agent.trainer import bases, head_classes, weights
 from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.loading import digest_of
 from emberfl_shared import codec
@@ -10,6 +10,11 @@ from emberfl_shared.wire.protocol import Result
 
 
 def run(attempt: Attempt) -> Result:
+    result, rows = _first_model(attempt)  # It is freed before any other is built.
+    return result.model_copy(update={"classes_of": head_classes.find(attempt, rows)})
+
+
+def _first_model(attempt: Attempt) -> tuple[Result, dict[str, int]]:
     learner = attempt.new_learner(attempt.dataset)
     attempt.require_same_layout(learner)
     provided = set(attempt.assignment.provided)
@@ -19,10 +24,11 @@ def run(attempt: Attempt) -> Result:
         base = bases.keep(Spool(attempt.work.spool), learner)
         names -= frozen
     tensors = weights.read_weights(learner.model, sorted(names))
-    return Result(
+    result = Result(
         sha256=attempt.folder.save_update(codec.encode(tensors, {})),
         frozen=base,
         layout=dict(learner.layout),
         task_version=str(learner.task.version),
         task_digest=digest_of(attempt.work.source.task),
     )
+    return result, head_classes.rows_of(learner.model)

@@ -102,6 +102,7 @@ class _Training:
                 data=trouble_with(self.dataset, loop.batches.skipped_share),
                 outside_parameters=len(loop.outside),
                 inexact=self.attempt.inexact,
+                lost_local=self.attempt.state.is_lost,
             ),
         )
 

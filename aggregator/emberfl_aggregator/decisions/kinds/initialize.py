@@ -54,11 +54,12 @@ class Initialize(Kind):
         origin = first_model.Origin.from_metadata(metadata)
         inherited = _inherited(inputs, origin.frozen)
         given = {**stored, **inherited}
+        statistics = job.statistics and class_rows.with_head(job.statistics, result.classes_of)
         initial, notice = first_model.fitted(
             layout,
             {name: given[name] for name in job.provided},
             origin.classes,
-            class_rows.names_in(spec.task, spec.params, job.statistics),
+            class_rows.names_in(spec.task, spec.params, statistics),
         )
         if spec.only == "evaluate":
             for name in sorted(averaged(layout).keys() - initial.keys()):
@@ -92,6 +93,7 @@ class Initialize(Kind):
             "base_state": base and base_state,
             "local_start": save(local(layout)),
             "changing_bytes": layout_bytes(sent(layout)),
+            "statistics": statistics,
             "initial": None,
             "initial_base": None,
             "provided": [],

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from emberfl_aggregator.store.tables import DeviceRow, JobRow
+from emberfl_aggregator.service.context import Transaction
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow
 from emberfl_shared.wire.conditions import AS_EXPECTED, TRAINS_ON, Concerns, Processor, data_subject
 from emberfl_shared.wire.protocol import Failure
 
@@ -21,6 +22,14 @@ def hear_training(device: DeviceRow, job: JobRow, concerns: Concerns) -> None:
     _warn(device, concerns.warnings(job.task))
     if concerns.inexact:
         job.inexact = True
+
+
+def hear_loss(tx: Transaction, assignment: AssignmentRow, concerns: Concerns) -> None:
+    """An event, as a warning would be gone a round later."""
+    if concerns.lost_local:
+        job, device = assignment.job, assignment.device
+        story = f"{device} has lost its local tensors of {job}, and trains them from the start"
+        tx.tell("local_tensors_lost", story, job=job, number=assignment.round, device=device)
 
 
 def hear_failure(device: DeviceRow, job: JobRow, failure: Failure) -> None:
