@@ -280,3 +280,7 @@ def test_private_accuracy(run, mnist, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_private_step(run, mnist):
     assert "| Opacus, default |" in run(f"private_step --mnist {mnist} --turns 1", BATCH_SIZE=4)
+
+
+def test_frozen_base(run):
+    assert "MiB" in run("frozen_base --megabytes 1")
