@@ -5,7 +5,7 @@
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -44,6 +44,7 @@ from emberfl_shared.views import (
 )
 from emberfl_shared.views.findings import Findings
 from emberfl_shared.views.login import LoginLink
+from emberfl_shared.views.models import ModelAction, ModelSummary, ModelView
 from emberfl_shared.views.plans import PlanRequest, PlanView
 from emberfl_shared.views.publications import PublicationView, PublishRequest
 
@@ -205,11 +206,28 @@ class Client(Connection):
                 on_wait(str(refusal))
 
     def promote(
-        self, name: str, round_number: int | None = None, *, seen: int | None = None
+        self,
+        name: str,
+        round_number: int | None = None,
+        *,
+        as_name: str | None = None,
+        first: Sequence[str] = (),
+        seen: int | None = None,
     ) -> PromotionView:
-        return self._act(
-            seen, PromotionView, "POST", route("jobs", name, "promote"), round=round_number
-        )
+        """With `first`, only devices with those labels get it, until it is released."""
+        query: dict[str, Any] = {"round": round_number, "as": as_name, "first": list(first) or None}
+        if as_name or first:  # An aggregator before 0.3.0 would ignore them, and has no such list.
+            self._call(Page[ModelSummary], "GET", "/models", limit=0)
+        return self._act(seen, PromotionView, "POST", route("jobs", name, "promote"), **query)
+
+    def models(self) -> list[ModelSummary]:
+        return self._all(Page[ModelSummary], "/models")
+
+    def model(self, name: str) -> ModelView:
+        return self._call(ModelView, "GET", route("models", name))
+
+    def steer_model(self, name: str, action: ModelAction, *, seen: int | None = None) -> ModelView:
+        return self._act(seen, ModelView, "POST", route("models", name, action))
 
     def round(self, job: str, number: int, offset: int = 0, limit: int = MAX_PAGE) -> RoundDetail:
         """`offset` and `limit` page through its assignments."""

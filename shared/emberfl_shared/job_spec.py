@@ -21,6 +21,7 @@ from pydantic import (
 from emberfl_shared.cron import Every
 from emberfl_shared.durations import Duration
 from emberfl_shared.fields import Compression, DeviceLabel, Name
+from emberfl_shared.promote_settings import Promote
 from emberfl_shared.settings_file import Settings
 from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, protects_nothing
 from emberfl_shared.wire.protocol import Recipe
@@ -139,6 +140,7 @@ class JobSpec(Settings):
     statistics: bool | Literal["afresh"] = _later(False)
     only: Literal["describe", "evaluate"] | None = _later(None)  # `emberfl data` and `evaluate`
     privacy: Privacy = _later(NO_PRIVACY)
+    promote: Promote | None = _later(None)
     params: dict[str, JsonValue] = Field(default_factory=dict)
 
     @field_validator("target", mode="before")
@@ -171,6 +173,10 @@ class JobSpec(Settings):
     @property
     def masked(self) -> bool:
         return self.privacy.secure_aggregation
+
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.promote and self.promote.if_better)
 
     @property
     def quarantines(self) -> bool:
@@ -288,6 +294,19 @@ class JobSpec(Settings):
             )
         if self.every and self.only:
             raise ValueError("every repeats training, which a job with `only` does none of")
+        return self
+
+    @model_validator(mode="after")
+    def _can_promote(self) -> "JobSpec":
+        if self.promote and self.only:
+            raise ValueError("a job with `only` trains no model, so it has none to promote")
+        if self.is_gated and not self.final_evaluation:
+            raise ValueError("if_better goes by the final_evaluation, which is switched off")
+        if self.is_gated and self.privacy.epsilon:
+            raise ValueError(
+                "if_better needs exact scores of two models, and under epsilon a device gives one "
+                "noised score; leave if_better out, and every run is promoted"
+            )
         return self
 
     @model_validator(mode="after")

@@ -242,6 +242,7 @@ class Agent:
         )
         self._reporter.hear(capabilities, asked_again=answer.send_capabilities)
         self._promotions.hear(message.shelf, answer.promotions)
+        await self._promotions.remove(answer.withdrawn)
         if runner and other:
             runner.asked_instead.add(other)
         if answer.unknown_work:
@@ -339,6 +340,7 @@ class Agent:
         spool, recent = self._device.spool, self._models_by_job
         base = next((b for b in assignment.bases if spool.model_path(b).exists()), None)
         recent.pop(assignment.job, None)
-        recent[assignment.job] = [assignment.model, assignment.frozen, assignment.local_start, base]
+        own = [assignment.model, assignment.frozen, assignment.local_start, base]
+        recent[assignment.job] = [*own, assignment.rival.model if assignment.rival else None]
         self._models_by_job = dict(list(recent.items())[-CACHED_JOBS:])
         spool.keep_models({sha256 for kept in self._models_by_job.values() for sha256 in kept})

@@ -18,9 +18,10 @@ from emberfl_shared.wire.capabilities import (
     TASK_HOOKS,
     Capabilities,
 )
-from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS
+from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS, PROMOTION_REMOVAL
 from emberfl_shared.wire.protocol import Recipe
 from emberfl_shared.wire.publications import TRUSTS, key_id
+from emberfl_shared.wire.rival import SCORES_RIVAL
 
 CAN = sorted(
     {f"kind.{kind}" for kind in KINDS}
@@ -28,7 +29,7 @@ CAN = sorted(
     | {f"recipe.{key}" for key in Recipe.model_fields.keys() - FIRST_RECIPE_KEYS}
     | {f"task.{hook}" for hook in TASK_HOOKS}
     | LATER_PARAMS
-    | {"base.send", PROMOTION_PARTS}
+    | {"base.send", PROMOTION_PARTS, PROMOTION_REMOVAL, SCORES_RIVAL}
 )
 _MODULES_OF_EXTRAS = {"train": ["torch"], "audio": ["soundfile", "torchaudio"], "images": ["PIL"]}
 _EXTRAS_OF_BUILT_IN = {"speech": ["audio"], "images": ["images"]}  # Every task needs `train`.

@@ -34,11 +34,8 @@ class ModelFiles:
 
     def held(self) -> list[Promotion]:
         """Those whose file is what its note says."""
-        noted = []
-        for note in sorted(self._folder.glob("*.json")):
-            with suppress(OSError, ValidationError):
-                noted.append(_Note.model_validate_json(note.read_bytes()))
-        whole = [note for note in dict.fromkeys(noted) if _matches(self.path(note), note)]
+        noted = dict.fromkeys(self._notes().values())
+        whole = [note for note in noted if _matches(self.path(note), note)]
         return [note.made_from or Promotion.model_validate(dict(note)) for note in whole]
 
     def path(self, promotion: Promotion) -> Path:
@@ -50,10 +47,23 @@ class ModelFiles:
     def prepare(self, promotion: Promotion, awaited: Collection[Promotion]) -> bool:
         """Make room for a download, and say whether one is needed."""
         make_folder(self._incoming)
-        for path in self._incoming.iterdir():
+        self.tidy(awaited)
+        return not self.incoming(promotion).exists()
+
+    def tidy(self, awaited: Collection[Promotion]) -> None:
+        """Drop other downloads, and the note that a cut left of a removed model."""
+        for path in self._incoming.glob("*"):
             if path.name[:64] not in {other.sha256 for other in awaited}:
                 path.unlink()
-        return not self.incoming(promotion).exists()
+        for path, note in self._notes().items():
+            if path.stem == note.job and not self.path(note).exists():
+                path.unlink(missing_ok=True)
+
+    def remove(self, promotion: Promotion) -> None:
+        """The note goes last, as a model without one would never be removed."""
+        self.path(promotion).unlink(missing_ok=True)
+        _sync(self._folder)
+        (self._folder / f"{promotion.job}.json").unlink(missing_ok=True)
 
     def place(
         self, promotion: Promotion, parts: PromotionParts | None = None, held: Sequence[Path] = ()
@@ -77,6 +87,13 @@ class ModelFiles:
         _publish(note_path, self._folder / f"{promotion.job}.json")
         download.unlink(missing_ok=True)
         return True
+
+    def _notes(self) -> dict[Path, _Note]:
+        notes = {}
+        for path in sorted(self._folder.glob("*.json")):
+            with suppress(OSError, ValidationError):
+                notes[path] = _Note.model_validate_json(path.read_bytes())
+        return notes
 
     def _open_to_others(self) -> None:
         """Any mode but the agent's own private one is the owner's choice, and stays."""

@@ -102,6 +102,10 @@ class Attempt:
             return None if held_out is None else checked_dataset(held_out, "validation_dataset")
 
     def score(self, learner: Learner) -> Evaluation | None:
+        dataset = self.samples_to_score(learner)
+        return None if dataset is None else self.score_on(learner, dataset)
+
+    def samples_to_score(self, learner: Learner) -> Dataset | None:
         at_most = self.assignment.evaluation_samples
         # Only `noised_accuracy` may report under epsilon.
         if at_most == 0 or self.state.is_untrained or self.recipe.privacy.epsilon:
@@ -110,9 +114,10 @@ class Attempt:
         before = {name: array.copy() for name, array in views.items()}
         dataset = self.validation_dataset(learner.task)
         learner.require_unchanged(before, "validation_dataset()")
-        del before
-        if dataset is None:
-            return None
+        return dataset
+
+    def score_on(self, learner: Learner, dataset: Dataset) -> Evaluation | None:
+        at_most = self.assignment.evaluation_samples
         draws = (self.secret, "evaluation", len(dataset), str(at_most)) if self.secret else None
         stop = self.control.raise_if_stopped
         return evaluate(learner, dataset, self.recipe, at_most, stop, draws=draws)

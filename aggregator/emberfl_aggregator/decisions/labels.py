@@ -103,6 +103,30 @@ def judge(standing: Standing, check: Check, fleet: Rows | None) -> Standing:
     return Standing(state="quarantined", reason=reason, renumbering=standing.renumbering)
 
 
+def why_renumbered(now: Confusion, before: Confusion | None) -> str | None:
+    """Of validation labels, by one model's confusion on them now, and when it was promoted."""
+    then = _rows(before) if before else None
+    own = _rows(now, then)
+    renumbering = _best_renumbering(own, then or {})
+    tally = _tally(own, renumbering, then or own)
+    tally = tally if then else tally._replace(expected=tally.samples)
+    # Renumbering may also lift a weak model whose score has not fallen at all.
+    if _is_explained(tally) and _exceeds(tally.expected, tally.right, tally.samples):
+        return (
+            f"reading class {_pairs(renumbering)} lifts the promoted model from "
+            f"{_share(tally.right, tally)} to {_share(tally.renumbered, tally)}"
+        )
+    return None
+
+
+def beats_guessing(confusion: Confusion) -> bool:
+    """Whether more is right than if the model had named each class as often, but at random."""
+    rows = _rows(confusion)
+    called = sum(rows.values(), Counter[int]())
+    by_chance = sum(row.total() * called[label] for label, row in rows.items()) / called.total()
+    return _exceeds(sum(row[label] for label, row in rows.items()), by_chance, called.total())
+
+
 def _is_explained(tally: Tally) -> bool:
     gap = tally.expected - tally.right
     return _is_lifted(tally) and tally.renumbered - tally.right >= EXPLAINED * gap
@@ -186,9 +210,13 @@ def _shortfall(tally: Tally) -> str:
     )
 
 
-def _lifting(tally: Tally, renumbering: Renumbering) -> str:
+def _pairs(renumbering: Renumbering) -> str:
     pairs = [f"{label} as {called}" for label, called in renumbering.items()]
-    listed = ", ".join(pairs[:PAIRS_NAMED]) + " and so on" * (len(pairs) > PAIRS_NAMED)
+    return ", ".join(pairs[:PAIRS_NAMED]) + " and so on" * (len(pairs) > PAIRS_NAMED)
+
+
+def _lifting(tally: Tally, renumbering: Renumbering) -> str:
+    listed = _pairs(renumbering)
     return (
         f"its labels look renumbered: reading its class {listed} lifts the model's score on its "
         f"training samples from {_share(tally.right, tally)} to {_share(tally.renumbered, tally)}"

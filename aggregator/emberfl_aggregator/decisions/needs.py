@@ -11,6 +11,7 @@ from emberfl_shared.wire.capabilities import (
     LATER_PARAMS,
     Capabilities,
 )
+from emberfl_shared.wire.rival import SCORES_RIVAL
 
 
 def needs_of(spec: JobSpec, of_its_task: Iterable[str] = ()) -> frozenset[str]:
@@ -22,6 +23,7 @@ def needs_of(spec: JobSpec, of_its_task: Iterable[str] = ()) -> frozenset[str]:
         | {f"recipe.{key}" for key in recipe_keys}
         | ({f"params.{spec.task}.{key}" for key in spec.params} & LATER_PARAMS)
         | ({EXTRA_DP, LASTING_STORAGE} if spec.privacy.epsilon else set())
+        | ({SCORES_RIVAL} if spec.is_gated else set())
     )
 
 

@@ -56,6 +56,12 @@ def on_labels(name: str, keys: Iterable[str]) -> Subject:
     return Subject((col(EventRow.device) == name) & news, device=name)
 
 
+def on_model(name: str) -> Subject:
+    """The arguments of whatever changes a named model begin with its name."""
+    changes = _KIND.in_(("model_promoted", "model_rolled_back", "model_withdrawn"))
+    return Subject(changes & _ARGUMENTS.startswith(f"{name} ", autoescape=True))
+
+
 def on_token(name: str) -> Subject:
     return Subject(_KIND.in_(("token_created", "token_revoked")) & (name == _ARGUMENTS))
 

@@ -21,7 +21,7 @@ from emberfl_shared.wire.layout import Layout, TensorSpec, layout_sha256
 
 # Beside the model in use, the one before stays in memory for differences if it is this small.
 SPARE_BYTES = 64 << 20
-BASES = "bases"
+BASES, PROMOTED = "bases", "promoted"
 _LAYOUT = TypeAdapter(dict[str, TensorSpec])
 
 
@@ -48,6 +48,21 @@ class ModelStore:
         sha256 = sha256_of(file_of(tensors))
         self._blobs.put(base_key(sha256), file_of(tensors))
         return sha256
+
+    def save_promoted(self, job: str, sha256: str, metadata: Mapping[str, str]) -> tuple[str, int]:
+        """The hash and size of a copy that outlives the job."""
+        tensors = self.open(job, sha256)[0]
+        copy = sha256_of(file_of(tensors, metadata))
+        self._blobs.put(promoted_key(copy), file_of(tensors, metadata))
+        return copy, self._blobs.size(promoted_key(copy)) or 0
+
+    def take_promoted(self, job: str, sha256: str) -> str:
+        """Makes it one of the job's models."""
+        return self.save_lazily(job, self._open(promoted_key(sha256))[0])
+
+    def share_base(self, job: str, sha256: str) -> None:
+        """Of a job that has a copy of its own, as those of 0.2.0 do."""
+        self._blobs.put(base_key(sha256), self._blobs.stream(model_key(job, sha256)))
 
     def open(self, job: str, sha256: str) -> tuple[LazyTensors, dict[str, str]]:
         """With its metadata."""
@@ -145,6 +160,10 @@ def model_key(job: str, name: str) -> str:
 
 def base_key(sha256: str) -> str:
     return f"{BASES}/{sha256}"
+
+
+def promoted_key(sha256: str) -> str:
+    return f"{PROMOTED}/{sha256}"
 
 
 def layout_key(job: str, sha256: str) -> str:

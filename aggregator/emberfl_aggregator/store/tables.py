@@ -10,6 +10,7 @@ from sqlmodel import Field, SQLModel
 
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState, RoundState
 from emberfl_shared.views import JobState, TokenKind
+from emberfl_shared.views.models import VersionState
 from emberfl_shared.wire.protocol import AssignmentKind, PauseKind
 
 SessionKind = Literal["link", "browser"]
@@ -195,6 +196,7 @@ class JobRow(SQLModel, table=True):
     predates_thinning: bool = False
     spent: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its rounds' totals
     deleted: bool = False  # It is hidden, and its rows and blobs are on their way out.
+    gate: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # during a gated evaluation
 
 
 class ScoresRow(SQLModel, table=True):
@@ -218,19 +220,45 @@ class LabelCheckRow(SQLModel, table=True):
 
 
 class PromotionRow(SQLModel, table=True):
-    """The model of this job that devices are to hold."""
+    """One version of a named model, or one that the gate has rejected. It outlives its job."""
 
-    __tablename__ = "promotions"
+    __tablename__ = "model_versions"
 
-    job: str = Field(primary_key=True, foreign_key="jobs.name")
-    task: str = Field(index=True)
-    target: list[str] = Field(default_factory=list, sa_type=JSON)
+    name: str = Field(primary_key=True)
+    version: int = Field(default=0, primary_key=True)
+    state: VersionState = Field(default="rejected", sa_type=String, index=True)
+    job: str = Field(index=True)
+    job_deleted: bool = False
     round: int
-    sha256: str
+    task: str
+    target: list[str] = Field(default_factory=list, sa_type=JSON)
+    first: list[str] = Field(default_factory=list, sa_type=JSON)  # the labels of its trial
+    at: float | None = None
+    actor: str | None = None
+    sha256: str = ""
     size: int = _large()
     in_parts: bool = False  # The blob lacks the frozen, tied and local tensors.
     whole_sha256: str | None = None  # of the whole file, for older agents
     whole_size: int = _large()
+    frozen: str | None = None
+    making: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # while it is kept
+    metrics: dict[str, float] = Field(default_factory=dict, sa_type=JSON)
+    scored_samples: int | None = Field(default=None, sa_type=BigInteger)
+    verdict: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    trouble: str | None = None
+
+
+class PromotedLocalRow(SQLModel, table=True):
+    """The update with which a device trained the local tensors of a kept version."""
+
+    __tablename__ = "promoted_locals"
+
+    device: str = Field(primary_key=True)
+    name: str = Field(primary_key=True)
+    version: int = Field(primary_key=True)
+    job: str
+    assignment: str
+    sha256: str
 
 
 class ParticipantRow(SQLModel, table=True):

@@ -30,6 +30,7 @@ from emberfl_aggregator.web.operator_api import (
     job_routes,
     login_routes,
     metrics_routes,
+    model_routes,
     task_routes,
 )
 
@@ -49,6 +50,7 @@ def create_app(aggregator: Aggregator) -> FastAPI:
         base_routes,
         key_holder_routes,
         fleet_routes,
+        model_routes,
         job_routes,
         task_routes,
         event_routes,

@@ -36,7 +36,7 @@ _PARTICULAR = {
     404: "certificate_authority submit_job",
     409: "enrol check_in put_checkpoint put_result create_upload append_to_upload create_token "
     "download_checkpoint revoke_token submit_job update_job roll_back_job steer_job close_round "
-    "extend_round steer_device put_answer",
+    "extend_round steer_device promote_model steer_model put_answer",
     410: "put_checkpoint put_progress put_result create_upload upload_offset append_to_upload "
     "download_model download_checkpoint",
     412: "create_upload upload_offset append_to_upload",

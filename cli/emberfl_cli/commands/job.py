@@ -227,17 +227,28 @@ def export(name: str, output: Path, number: int | None, trainable: bool, as_json
 @job.command()
 @job_argument
 @round_option
+@click.option("--as", "as_name", metavar="NAME", help="Its name on devices.  [default: the job's]")
+@click.option("--first", metavar="LABEL", multiple=True, help="Try it on such devices first.")
 @seen_option
 @json_option
-def promote(name: str, number: int | None, seen: int | None, as_json: bool) -> None:
+def promote(
+    name: str,
+    number: int | None,
+    as_name: str | None,
+    first: tuple[str, ...],
+    seen: int | None,
+    as_json: bool,
+) -> None:
     """Send the model to the devices. It lands in models/ on each that offers the job's task."""
-    view = connect().promote(name, number, seen=seen)
+    view = connect().promote(name, number, as_name=as_name, first=first, seen=seen)
     if as_json:
         return print_json(view)
     devices = len(view.held_by) + len(view.awaited_by)
+    named = f" as {as_name}" if as_name else ""
+    later = f" `emberfl model release {view.name}` sends it to all." if first else ""
     return click.echo(
-        f"Promoted round {view.round} of {view.job}. Devices that have it: "
-        f"{len(view.held_by)} of {devices}; follow the rest with `emberfl fleet`.",
+        f"Promoted round {view.round} of {view.job}{named}. Devices that have it: "
+        f"{len(view.held_by)} of {devices}; follow the rest with `emberfl fleet`.{later}",
         err=True,
     )
 

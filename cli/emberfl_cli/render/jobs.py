@@ -8,6 +8,7 @@ from emberfl_cli.render.tables import Cell, facts, section, table
 from emberfl_shared import cron
 from emberfl_shared.display import privacy
 from emberfl_shared.display.task_names import versioned
+from emberfl_shared.display.verdicts import verdict_of
 from emberfl_shared.durations import spoken
 from emberfl_shared.views import JobSummary, JobView, Participation, RoundView, Spending
 
@@ -127,12 +128,15 @@ def _privacy(job: JobView) -> Iterator[tuple[str, Cell]]:
 
 
 def _promoted(job: JobView) -> Iterator[tuple[str, Cell]]:
+    if job.judged and job.judged.verdict:
+        yield "Gate", f"round {job.judged.round} {verdict_of(job.judged)}"
     if promoted := job.promoted:
         total = words.counted(promoted.held_count + promoted.awaited_count, "device")
         undone = " (since rolled back)" * (promoted.round in job.undone_rounds)
+        named = f" as {promoted.name}" * (promoted.name not in (None, job.name))
         yield (
             "Promoted",
-            f"round {promoted.round}{undone}, held by {promoted.held_count:,} of {total}",
+            f"round {promoted.round}{named}{undone}, held by {promoted.held_count:,} of {total}",
         )
         untrained = promoted.untrained
         due = [name for name in promoted.awaited_by if name not in untrained][:SHOWN_NOTES]

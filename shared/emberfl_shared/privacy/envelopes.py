@@ -28,6 +28,7 @@ _NOT_THE_WORK = {
     "checkpoint",
     "provided",
     "turns",
+    "rival_local",
 }
 
 

@@ -115,12 +115,13 @@ class Totals:
 
     @cached_property
     def evaluation(self) -> Evaluation | None:
+        return self._pooled(*self._scoring())
+
+    @cached_property
+    def rival(self) -> Evaluation | None:
+        """Of the promoted model, on the same devices."""
         prefix, members = self._scoring()
-        withheld = {name: why for m in members for name, why in m.envelope.withheld.items()}
-        sums = {name.removeprefix(prefix): n for name, n in self._figures(prefix, members).items()}
-        with suppress(ValueError):
-            return scores.pooled(sums, withheld) if members else None
-        return None
+        return self._pooled(prefix + scores.RIVAL, members)
 
     @cached_property
     def report(self) -> DataReport | None:
@@ -133,6 +134,13 @@ class Totals:
         rounding = Rounding(layout, self._terms.grid, self._terms.most)
         is_whole = self.trained and all(section in self._total for section in rounding.sections)
         return rounding if is_whole else None
+
+    def _pooled(self, prefix: str, members: list[Member]) -> Evaluation | None:
+        withheld = {name: why for m in members for name, why in m.envelope.withheld.items()}
+        sums = {name.removeprefix(prefix): n for name, n in self._figures(prefix, members).items()}
+        with suppress(ValueError):
+            return scores.pooled(sums, withheld) if SAMPLES in sums else None
+        return None
 
     def _scoring(self) -> tuple[str, list[Member]]:
         """The most devices whose evaluations have one form, with the prefix of their sections."""

@@ -14,21 +14,35 @@ from emberfl_shared.tensors import Array
 from emberfl_shared.wire.confusion import MAX_CELLS
 from emberfl_shared.wire.evaluation import Errors, Evaluation, Histograms, Reason
 
-SCORES = "scores/"
+SCORES, RIVAL = "scores/", "rival/"
 MOST_TIES = 0.2  # the share of pairs within one bin, beyond which an AUC is withheld
 _OF_CONFUSION = ("f1", "precision", "recall")
 _HISTOGRAMS = ("class_scores", "label_scores")
 
 
-def sections_of(evaluation: Evaluation) -> tuple[Vector, dict[str, Reason]]:
+def sections_of(
+    evaluation: Evaluation, rival: Evaluation | None = None
+) -> tuple[Vector, dict[str, Reason]]:
     """With what is withheld.
 
     The names begin with the evaluation's form. Were accuracy summed over four devices and the
-    confusion matrix over three of them, the fourth's accuracy would be the difference.
+    confusion matrix over three of them, the fourth's accuracy would be the difference. So a
+    rival's scores are part of the form, and rest on the same devices.
     """
+    form = digest_of(*_form(evaluation), *(_form(rival) if rival else ()))
+    prefix = f"{SCORES}{form[:4].hex()}/"
+    vector, withheld = _sections(evaluation, prefix)
+    return vector | (_sections(rival, prefix + RIVAL)[0] if rival else {}), withheld
+
+
+def _form(evaluation: Evaluation) -> tuple[object, ...]:
+    outputs = len(evaluation.errors or [])
+    return sorted(evaluation.metrics), outputs, 0 if outputs else _classes(evaluation)
+
+
+def _sections(evaluation: Evaluation, prefix: str) -> tuple[Vector, dict[str, Reason]]:
     classes, errors = _classes(evaluation), evaluation.errors or []
-    form = digest_of(sorted(evaluation.metrics), len(errors), 0 if errors else classes)
-    prefix, withheld = f"{SCORES}{form[:4].hex()}/", dict(evaluation.withheld)
+    withheld = dict(evaluation.withheld)
     vector = counts(f"{prefix}samples", [evaluation.samples])
     for name, mean in evaluation.metrics.items():
         vector |= reals(f"{prefix}mean/{name}", [Fraction(mean) * evaluation.samples])

@@ -63,7 +63,9 @@ def weight_of(samples: int, weighting: str) -> int:
 
 
 def _figures(result: Result) -> tuple[Vector, dict[str, Reason]]:
-    vector, withheld = scores.sections_of(result.evaluation) if result.evaluation else ({}, {})
+    vector, withheld = (
+        scores.sections_of(result.evaluation, result.rival) if result.evaluation else ({}, {})
+    )
     vector |= counts(DEVICES, [1])
     if result.samples:
         vector |= counts(SAMPLES, [result.samples, result.skipped_samples])

@@ -14,6 +14,7 @@ from pydantic import (
 from emberfl_shared.fields import DeviceLabel, Message, Name, Open
 from emberfl_shared.job_spec import Deadline, JobSpec, Positive
 from emberfl_shared.settings_file import Settings
+from emberfl_shared.views.models import ModelVersion
 from emberfl_shared.views.privacy import PrivacyView
 from emberfl_shared.views.scores import Scores
 from emberfl_shared.views.timeline import Outcome, Timeline
@@ -189,6 +190,7 @@ class DeviceDetail(DeviceView):
 
 
 class PromotionView(Promotion):
+    name: str | None = None  # on the devices; `job` is the job that made it
     held_by: list[str]
     awaited_by: list[str]
 
@@ -262,6 +264,7 @@ class Promoted(Message):
     awaited_by: list[str]
     awaited_count: int
     untrained: list[str] = Field(default_factory=list)  # of those: with no local tensors for it
+    name: str | None = None  # on the devices
 
 
 class JobSummary(Message):
@@ -306,6 +309,7 @@ class JobView(JobSummary):
     rounds: list[RoundView]  # closed ones
     current: RoundView | None
     thinned_rounds: int = 0  # Of so many, from the first on, only `history` has the figures.
+    judged: ModelVersion | None = None  # its latest model that has met the gate
 
     def otherwise_left_out(self) -> tuple[dict[str, str], int]:
         """`left_out` and its count, less what `unable` says already."""

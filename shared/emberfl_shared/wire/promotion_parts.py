@@ -6,7 +6,8 @@ from emberfl_shared.fields import Count, Message, Sha256
 from emberfl_shared.wire.job_updates import AcceptedUpdate
 from emberfl_shared.wire.protocol import Promotion
 
-PROMOTION_PARTS = "promotion.parts"  # the capability
+# Capabilities.
+PROMOTION_PARTS, PROMOTION_REMOVAL = "promotion.parts", "promotion.removal"
 
 
 class PromotionParts(Message):

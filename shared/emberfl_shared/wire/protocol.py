@@ -23,10 +23,12 @@ from emberfl_shared.wire.conditions import Concerns, Processor
 from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.evaluation import Evaluation as Evaluation
+from emberfl_shared.wire.job_updates import AcceptedUpdate
 from emberfl_shared.wire.layout import MAX_TENSORS, TensorSpec
 from emberfl_shared.wire.masking import Envelope, PublicKey, Terms
 from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, Spent, protects_nothing
 from emberfl_shared.wire.publications import MOST_KEPT, Publication, Version
+from emberfl_shared.wire.rival import Rival
 from emberfl_shared.wire.statistics import DataReport, Statistics
 
 PROBLEM_CONTENT_TYPE = "application/problem+json"
@@ -318,6 +320,8 @@ class Assignment(Message):
     rounds_before: int = 0  # this run of a repeating job
     run_began_at: float = 0  # It only names the run, as each has a privacy budget of its own.
     starts_from: int | None = None  # the round that made `model`, if not the one before
+    rival: Rival | None = None  # `evaluate` scores it too, on the same samples
+    rival_local: AcceptedUpdate | None = None  # whose local tensors go with it here
 
 
 class Progress(Message):
@@ -361,7 +365,7 @@ class Telemetry(FaultCounters):
 class Promotion(Message):
     """A whole model for the devices' own applications, as a safetensors file."""
 
-    job: Name
+    job: Name  # the model's name, which is its job's unless it was given another
     round: Count
     sha256: Sha256
     size: Count
@@ -417,6 +421,7 @@ class Orders(Message):
     jobs_deleted: int = 0  # so far; when it changes, a device looks for what it can free
     code: CodeOffer | None = None
     spent_codes: dict[Name, list[Label]] = Field(default_factory=dict)  # marks, by task, to drop
+    withdrawn: list[Name] = Field(default_factory=list)  # promoted models to remove
 
 
 class ProgressNote(Message):
@@ -439,6 +444,7 @@ class Result(Message):
     steps: Count | None = None  # if the job is in epochs
     loss: float | None = None  # mean over the training steps
     evaluation: Evaluation | None = None  # of the model that the device was given
+    rival: Evaluation | None = None
     label_check: Confusion | None = None  # of the same model, on training samples
     step_seconds: Amount | None = None
     concerns: Concerns = Concerns()

@@ -65,8 +65,10 @@ async def fetch_models(device: DaemonContext, assignment: Assignment) -> list[Pa
     """Returns the downloads, which the trainer unpacks and verifies."""
     spool, packed = device.spool, []
     bases = [base for base in assignment.bases if spool.model_path(base).exists()]
-    wanted = {assignment.frozen: None, assignment.local_start: None}
-    for sha256, base in (*wanted.items(), (assignment.model, next(iter(bases), None))):
+    wanted: dict[str | None, str | None] = {assignment.frozen: None, assignment.local_start: None}
+    wanted[assignment.model] = next(iter(bases), None)
+    wanted.setdefault(assignment.rival.model if assignment.rival else None, None)
+    for sha256, base in wanted.items():
         if sha256 and not spool.model_path(sha256).exists():
             packed.append(await _fetch_model(device, assignment, sha256, base))
     return packed

@@ -1,6 +1,7 @@
 """Finds the parts of a promoted model that do not come with it: frozen and local tensors."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -39,8 +40,10 @@ async def gather(device: DaemonContext, promotion: Promotion) -> tuple[Promotion
 
 
 async def _frozen_file(device: DaemonContext, sha256: str, address: str) -> Path:
-    path = device.spool.model_path(sha256)
-    if not await holds_or_builds(device, sha256):
+    path, is_here = device.spool.model_path(sha256), False
+    with suppress(RefusedError):  # The job that says how to build them may have been deleted.
+        is_here = await holds_or_builds(device, sha256)
+    if not is_here:
         try:
             await device.link.persist(lambda: device.transfers.download(address, path))
         except RefusedError as refusal:

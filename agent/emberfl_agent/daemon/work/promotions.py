@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from contextlib import suppress
 from typing import Literal
 
 from emberfl_agent.daemon.context import DaemonContext
@@ -43,6 +44,19 @@ class Promotions:
             self.installed = InstalledModels(held=self.installed.held, awaited=awaited)
             self.reconsider()
 
+    async def remove(self, names: list[str]) -> None:
+        if not names:
+            return
+        async with self._placing:
+            for promotion in (p for p in self.installed.held if p.job in names):
+                try:
+                    await asyncio.to_thread(self._files.remove, promotion)
+                    log.info("removed %s", promotion.job, extra=event("withdrawn"))
+                except OSError as error:  # It is tried again at the next start.
+                    log.warning("cannot remove the withdrawn model %s: %s", promotion.job, error)
+            self._report(held=[p for p in self.installed.held if p.job not in names])
+        self.retell()
+
     def reconsider(self) -> None:
         self._changed.set()
 
@@ -65,6 +79,8 @@ class Promotions:
             self._changed.set()
 
     async def _fetch_all(self) -> None:
+        with suppress(OSError):
+            self._files.tidy(self.installed.awaited)
         if "data_cap" in self._device.power.pauses:
             return
         for failures in itertools.count():

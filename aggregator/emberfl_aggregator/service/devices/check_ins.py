@@ -109,6 +109,7 @@ def _knows(message: CheckIn, given: Orders) -> bool:
         message.wait_seconds > 0
         and not given.send_capabilities
         and not given.sets
+        and not given.withdrawn
         and not given.spent_codes
         and message.trying == (given.code.id if given.code else None)
         and given.send_base == message.sending_base

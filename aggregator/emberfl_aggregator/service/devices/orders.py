@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 
 from sqlmodel import Session, col, select
 
@@ -11,7 +11,7 @@ from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.devices.code_offers import CodeOrders
-from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.jobs import gate, promotions
 from emberfl_aggregator.service.rounds import masked_rounds
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, FleetRow, JobRow, LabelRow
 from emberfl_shared.wire.protocol import Assignment, BaseRequest, Orders, Plan, RemoteCheckpoint
@@ -34,7 +34,7 @@ def make(
     running_tasks, promoted = {job.task for job in running.values()}, promotions.current(session)
     tasks = queries.offers_of(session, devices if running or promoted else ())
     labels = defaultdict(set)
-    if any(promotion.target for promotion in promoted):
+    if any(promotion.target or promotion.state == "trial" for promotion in promoted):
         given = select(LabelRow.device, LabelRow.label).where(col(LabelRow.device).in_(devices))
         for name, label in session.exec(given):
             labels[name].add(label)
@@ -51,6 +51,7 @@ def make(
     fleet = session.get(FleetRow, FleetRow.ONLY)
 
     code = CodeOrders(session, devices)
+    versions = cache(partial(promotions.versions, session))
 
     @cache
     def kept(job: str) -> list[str]:
@@ -61,7 +62,7 @@ def make(
         due = [a for a in in_hand[name] if a.job in running]
         # It stays with the one in hand, and otherwise takes the oldest.
         current = next((a for a in due if a.id == device.working_on), due[0] if due else None)
-        offered = [row for row in promoted if promotions.is_for(row, tasks[name], labels[name])]
+        offered = promotions.due(promoted, tasks[name], labels[name])
         return Orders(
             assignment=describe(session, current, kept(current.job), now) if current else None,
             keep=[assignment.id for assignment in in_hand[name]],
@@ -70,6 +71,7 @@ def make(
             heartbeat_seconds=aggregator.heartbeats.heartbeat,
             idle_seconds=aggregator.heartbeats.idle,
             promotions=promotions.lacked_by(device, offered),
+            withdrawn=promotions.spent_on(device, offered, versions),
             send_capabilities=device.can is None,
             sets=sets.get(name, []),
             jobs_deleted=fleet.jobs_deleted if fleet else 0,
@@ -87,6 +89,7 @@ def describe(
     job = session.get_one(JobRow, assignment.job)
     spec, row = queries.spec_of(job), queries.round_of(session, assignment)
     code = row if row.task_version else job  # Late work keeps the code of its own round.
+    rival, rival_local = gate.rival_for(session, job, assignment)
     checkpoint = None
     if assignment.checkpoint:
         checkpoint = RemoteCheckpoint(step=assignment.checkpoint_step, sha256=assignment.checkpoint)
@@ -117,4 +120,6 @@ def describe(
         frozen_stays=row.kind == "initialize",
         **asdict(KINDS[row.kind].request(spec)),
         checkpoint=checkpoint,
+        rival=rival,
+        rival_local=rival_local,
     )

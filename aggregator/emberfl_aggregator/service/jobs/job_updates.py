@@ -7,7 +7,12 @@ from emberfl_aggregator.decisions.lineage import latest_in_each
 from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.store.tables import AssignmentRow, JobRow, PromotionRow, RoundRow
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    JobRow,
+    PromotedLocalRow,
+    RoundRow,
+)
 from emberfl_shared import class_rows
 from emberfl_shared.wire.job_updates import AcceptedUpdate, JobStart, JobUpdates
 
@@ -17,10 +22,15 @@ _OVER = ("finished", "cancelled")  # One that has failed may be resumed.
 def read(aggregator: Aggregator, device: str, name: str, number: int | None) -> JobUpdates:
     """With the state that goes with the model of round `number`, by default the latest."""
     with aggregator.database.read() as session:
+        its = (PromotedLocalRow.device == device, PromotedLocalRow.job == name)
+        promoted = {
+            AcceptedUpdate.model_validate(row, from_attributes=True)
+            for row in session.exec(select(PromotedLocalRow).where(*its))
+        }
         if (job := session.get(JobRow, name)) is None:
-            return JobUpdates()
+            return JobUpdates(kept=list(promoted))
         history = _History(session, device, job)
-        kept = [update for update in history.needed() if update]
+        kept = [update for update in history.needed() | promoted if update]
         return JobUpdates(
             start=history.start(number),
             kept=sorted(kept, key=lambda update: update.assignment),
@@ -118,8 +128,6 @@ class _History:
         None stands for a model that has no update of this device's.
         """
         session, name, rounds = self._session, self._job.name, set(self._wanted)
-        if promotion := session.get(PromotionRow, name):
-            rounds.add(promotion.round)
         made_from_it = select(JobRow).where(col(JobRow.carried_from)["job"].as_string() == name)
         for later in session.exec(made_from_it).all() if self._job.local_start else ():
             if _may_carry(later) and None in _History(session, self._device, later).needed():

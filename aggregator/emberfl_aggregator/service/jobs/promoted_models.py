@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Protocol
 
 from sqlmodel import Session, select
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import job_updates, promotions
+from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.jobs.promotions import Making
 from emberfl_aggregator.service.refusals import NotFoundError
-from emberfl_aggregator.service.transfers import bases
+from emberfl_aggregator.store.models import base_key, promoted_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
-from emberfl_aggregator.store.tables import DeviceRow, JobRow, OfferRow, PromotionRow, RoundRow
+from emberfl_aggregator.store.tables import DeviceRow, OfferRow, PromotionRow, RoundRow
 from emberfl_shared.errors import BadBlobError
-from emberfl_shared.wire.layout import local
 from emberfl_shared.wire.promotion_parts import PromotionParts
 
 
@@ -29,8 +28,7 @@ class Content(Protocol):
 @dataclass(frozen=True)
 class Download:
     content: Content
-    job: str
-    round: int  # whose traffic it counts as
+    of: PromotionRow
 
 
 def model(aggregator: Aggregator, device: str, sha256: str) -> Download:
@@ -39,66 +37,62 @@ def model(aggregator: Aggregator, device: str, sha256: str) -> Download:
         rows = [row for row in _due_to(session, device) if sha256 in (row.sha256, row.whole_sha256)]
         if not rows:
             raise NotFoundError("no such model is promoted for this device's tasks")
-        row = min(rows, key=lambda row: promotions.is_held(row, shelf))  # Two jobs may share it.
-        job = session.get_one(JobRow, row.job)
-    lost = NotFoundError(f"the store has lost the promoted model of {row.job!r}")
-    key = promotions.key_of(row)
+        row = min(rows, key=lambda row: promotions.is_held(row, shelf))  # Two names may share it.
+        making = None if sha256 == row.sha256 else Making.model_validate(row.making)
+    lost, key = (
+        NotFoundError(f"the store has lost the model {row.name!r}"),
+        promoted_key(row.sha256),
+    )
     if aggregator.blobs.size(key) != row.size:
         raise lost
-    if sha256 == row.sha256:
+    if making is None:
         return _blob(aggregator, row, key, row.size)
     try:
-        return Download(promotions.whole_file(aggregator, job, row), row.job, row.round)
+        return Download(promotions.whole_file(aggregator, row, making), row)
     except (FileNotFoundError, BadBlobError):
         raise lost from None
 
 
 def frozen(aggregator: Aggregator, device: str, name: str) -> Download:
     with aggregator.database.read() as session:
-        row, job = _of_job(session, device, name)
-    if (size := promotions.size_of_base(aggregator, job)) is None:
+        row = _named(session, device, name)
+    if not row.frozen or (size := promotions.size_of_base(aggregator, row.frozen)) is None:
         raise NotFoundError(f"the aggregator holds no frozen tensors of {name!r}")
-    return _blob(aggregator, row, bases.key(job), size)
+    return _blob(aggregator, row, base_key(row.frozen), size)
 
 
 def parts(aggregator: Aggregator, device: str, name: str) -> PromotionParts:
     with aggregator.database.read() as session:
-        row, job = _of_job(session, device, name)
-        start = job_updates.start_at(session, device, job, row.round) if job.local_start else None
-    layout = aggregator.models.layout(name, job.layout_sha256)
-    shapes = {key: tensor.shape for key, tensor in local(layout).items()}
-    # What another job left must be trained here first, unless it carries over just as it is.
-    fits = (
-        start is not None
-        and start.classes in (None, job_updates.classes_of(job))
-        and not any(fnmatchcase(key, pattern) for key in shapes for pattern in start.reinitialize)
-    )
-    return PromotionParts(
-        promotion=promotions.as_stored(row),
-        frozen=job.frozen,
-        ties={key: tensor.tied_to for key, tensor in layout.items() if tensor.tied_to},
-        local_shapes=shapes,
-        local_from=start.accepted if start and fits else None,
-    )
+        row = _named(session, device, name)
+        making = row.making or {}
+        return PromotionParts(
+            promotion=promotions.as_stored(row),
+            frozen=row.frozen,
+            ties=making.get("ties", {}),
+            local_shapes=making.get("local_shapes", {}),
+            local_from=promotions.local_from(session, device, name, row.version),
+        )
 
 
 def count_sent(aggregator: Aggregator, download: Download, length: int) -> None:
-    with aggregator.transaction() as tx:
-        tx.session.get_one(RoundRow, (download.job, download.round)).bytes_down += length
+    """As traffic of the promoted round."""
+    if not (row := download.of).job_deleted:
+        with aggregator.transaction() as tx:
+            if promoted := tx.session.get(RoundRow, (row.job, row.round)):
+                promoted.bytes_down += length
 
 
 def _blob(aggregator: Aggregator, row: PromotionRow, key: str, size: int) -> Download:
-    return Download(StoredBytes(aggregator.uploads, [Piece(MAIN, key, size)]), row.job, row.round)
+    return Download(StoredBytes(aggregator.uploads, [Piece(MAIN, key, size)]), row)
 
 
-def _of_job(session: Session, device: str, name: str) -> tuple[PromotionRow, JobRow]:
+def _named(session: Session, device: str, name: str) -> PromotionRow:
     for row in _due_to(session, device):
-        if row.job == name:
-            return row, session.get_one(JobRow, name)
-    raise NotFoundError("no model of that job is promoted for this device's tasks")
+        if row.name == name:
+            return row
+    raise NotFoundError("no model of that name is promoted for this device's tasks")
 
 
 def _due_to(session: Session, device: str) -> list[PromotionRow]:
     tasks = session.exec(select(OfferRow.task).where(OfferRow.device == device)).all()
-    labels = queries.labels_of(session, device)
-    return [row for row in promotions.current(session) if promotions.is_for(row, tasks, labels)]
+    return promotions.due(promotions.current(session), tasks, queries.labels_of(session, device))

@@ -1,36 +1,38 @@
-"""Models that the operator has chosen for the devices' own applications.
+"""Which promoted models each device is to hold. `promoting` changes that.
 
-Each is a blob of its own, so it stays when the job's older models are collected. It holds only the
-tensors that change, and a device adds the rest. Older agents are sent a whole file.
+Each is a blob of its own, so it stays when its job's models go. It holds only the tensors that
+change, and a device adds the rest. Older agents are sent a whole file.
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import String, cast
+from pydantic import JsonValue
+from sqlalchemy import ColumnElement, String, cast
+from sqlalchemy.orm import defer
 from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import queries
-from emberfl_aggregator.service.actions import Actor, act, check, on_job
-from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import model_files
+from emberfl_aggregator.service.context import Aggregator, Transaction
+from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.transfers import bases
-from emberfl_aggregator.store.tables import DeviceRow, JobRow, PromotionRow
+from emberfl_aggregator.store.models import base_key, promoted_key
+from emberfl_aggregator.store.tables import DeviceRow, JobRow, PromotedLocalRow, PromotionRow
 from emberfl_shared.display.states import natural
 from emberfl_shared.errors import BadBlobError
-from emberfl_shared.splicing import Spliced
+from emberfl_shared.fields import Message
+from emberfl_shared.splicing import Spliced, header_of
 from emberfl_shared.system.durable import sha256_of
-from emberfl_shared.tensors import safetensors_chunks
-from emberfl_shared.views import Promoted, PromotionView
-from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS
+from emberfl_shared.wire.confusion import Confusion
+from emberfl_shared.wire.job_updates import AcceptedUpdate
+from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS, PROMOTION_REMOVAL
 from emberfl_shared.wire.protocol import Promotion
 
-PROMOTED = "promoted"
-MOST_NAMED = 100
+SERVED = ("current", "trial")
+KEPT = (*SERVED, "previous")  # These have their blobs.
 TROUBLES = {
     "damaged": "a promoted model keeps arriving damaged or not at all; promote it again",
     "disk_full": "its disk is too full for a promoted model",
@@ -43,163 +45,192 @@ TROUBLES = {
     ),
     "unwritable": "it cannot write promoted models to its models folder",
 }
+_STATE = col(PromotionRow.state)
 
 
-class _Holders(NamedTuple):
+class Making(Message):
+    """What a version needs of its job, which may be deleted. Those of 0.2.0 have none."""
+
+    layout_sha256: str
+    params: dict[str, JsonValue]
+    statistics: dict[str, Any]
+    ties: dict[str, str]
+    local_shapes: dict[str, tuple[int, ...]]
+    confusion: Confusion | None = None  # when it was first scored
+
+
+class Holders(NamedTuple):
     holding: list[str]
     lacking: list[str]
     untrained: list[str]  # those of the lacking that say so
 
 
-def promote(aggregator: Aggregator, actor: Actor, name: str, round_number: int | None) -> None:
-    subject = on_job(name, minds_rounds=round_number is None)
-    with aggregator.database.read() as session:  # By a repeat, its model may be old or gone.
-        check(session, actor, subject, "model_promoted", round_number)
-        job = queries.job_named(session, name)
-        number, model = model_files.kept_model(session, job, round_number)
-    tensors = aggregator.models.load(name, model)
-    content = list(safetensors_chunks(tensors, model_files.metadata(job)))
-    row = PromotionRow(
-        job=name,
-        task=job.task,
-        target=job.spec["target"],
-        round=number,
-        sha256=sha256_of(content),
-        size=sum(map(len, content)),
-        in_parts=len(tensors) < len(aggregator.models.layout(name, job.layout_sha256)),
-    )
-    aggregator.blobs.put(key_of(row), content)
-    row.whole_sha256, row.whole_size = _measure_whole(aggregator, job, row)
-    story = f"round {number} of {name} was promoted"
-    with act(
-        aggregator, actor, replace(subject, number=number), "model_promoted", story, number
-    ) as tx:
-        tx.wake.update(_holders(tx.session, tx.session.merge(row)).lacking)
+def where(session: Session, *conditions: ColumnElement[bool]) -> Sequence[PromotionRow]:
+    """By name, and then oldest first. `making` can be large, and is read on first use."""
+    query = select(PromotionRow).options(defer(PromotionRow.making))  # type: ignore[arg-type]
+    order = (col(PromotionRow.name), col(PromotionRow.version))
+    return session.exec(query.where(*conditions).order_by(*order)).all()
 
 
-def offer_whole_files(aggregator: Aggregator) -> None:
-    """Of the models that were promoted before the aggregator had their frozen tensors."""
-    query = select(JobRow, PromotionRow).join(PromotionRow).where(PromotionRow.in_parts)
-    query = query.where(col(PromotionRow.whole_sha256).is_(None), col(JobRow.local_start).is_(None))
+def current(session: Session) -> Sequence[PromotionRow]:
+    """With those on trial."""
+    return where(session, _STATE.in_(SERVED))
+
+
+def kept(session: Session) -> Sequence[PromotionRow]:
+    return where(session, _STATE.in_(KEPT))
+
+
+def versions(session: Session, name: str) -> Sequence[PromotionRow]:
+    return where(session, col(PromotionRow.name) == name)
+
+
+def made_by(job: str) -> ColumnElement[bool]:
+    return (col(PromotionRow.job) == job) & ~col(PromotionRow.job_deleted)
+
+
+def of_job(session: Session, job: str) -> PromotionRow | None:
+    """The latest of its models that devices are to hold."""
+    rows = where(session, made_by(job), _STATE.in_(SERVED))
+    return max(reversed(rows), key=lambda row: row.at or 0, default=None)
+
+
+def kept_hashes(aggregator: Aggregator) -> set[str]:
     with aggregator.database.read() as session:
-        waiting = session.exec(query).all()
-    for job, seen in waiting:
-        sha256, size = _measure_whole(aggregator, job, seen)
-        if sha256:
-            with aggregator.transaction() as tx:
-                if (row := tx.session.get_one(PromotionRow, job.name)).sha256 == seen.sha256:
-                    row.whole_sha256, row.whole_size = sha256, size
-                    tx.wake.update(_holders(tx.session, row).lacking)
+        return {row.sha256 for row in kept(session)}
 
 
-def whole_file(aggregator: Aggregator, job: JobRow, row: PromotionRow) -> Spliced:
-    """It is never stored, or each job would add a copy of its frozen tensors."""
-    keys = [key_of(row), bases.key(job)] if job.frozen else [key_of(row)]
-    layout = aggregator.models.layout(job.name, job.layout_sha256)
-    names = {name: spec.tied_to or name for name, spec in layout.items()}
-    return Spliced([partial(aggregator.blobs.stream, key) for key in keys], names)
+def due(
+    served: Iterable[PromotionRow], tasks: Collection[str], labels: Collection[str]
+) -> list[PromotionRow]:
+    """To one device, out of `current`. A trial is the newest version, and so wins."""
+    fitting = (row for row in served if row.task in tasks and set(_labels(row)) <= set(labels))
+    return list({row.name: row for row in fitting}.values())
 
 
-def size_of_base(aggregator: Aggregator, job: JobRow) -> int | None:
-    """None unless the aggregator holds it intact."""
-    with aggregator.database.read() as session:
-        if not (job.frozen and bases.is_stored(session, job)):
-            return None
-    with suppress(BadBlobError, FileNotFoundError), bases.reading(aggregator, job):
-        return aggregator.models.verified_size(bases.key(job))
-    return None
-
-
-def key_of(row: PromotionRow) -> str:
-    return f"{PROMOTED}/{row.sha256}"
-
-
-def show(aggregator: Aggregator, name: str) -> PromotionView:
-    with aggregator.database.read() as session:
-        row = session.get_one(PromotionRow, name)
-        holding, lacking, _ = _holders(session, row)
-        return PromotionView(
-            **dict(_as_whole(row) or as_stored(row)), held_by=holding, awaited_by=lacking
-        )
-
-
-def of_job(session: Session, job: str) -> Promoted | None:
-    if (row := session.get(PromotionRow, job)) is None:
-        return None
-    holding, lacking, untrained = _holders(session, row)
-    return Promoted(
-        round=row.round,
-        held_by=holding[:MOST_NAMED],
-        held_count=len(holding),
-        awaited_by=lacking[:MOST_NAMED],
-        awaited_count=len(lacking),
-        untrained=untrained[:MOST_NAMED] if session.get_one(JobRow, job).local_start else [],
-    )
-
-
-def lacked_by(device: DeviceRow, due: Sequence[PromotionRow]) -> list[Promotion]:
+def lacked_by(device: DeviceRow, offered: Sequence[PromotionRow]) -> list[Promotion]:
     """Each in the form that its agent takes, if there is one."""
+    lacked = [row for row in offered if not is_held(row, device.shelf)]
     if device.can is None:  # It has been asked.
-        return [as_stored(row) for row in due if not (row.in_parts or is_held(row, device.shelf))]
-    form = as_stored if queries.packed([PROMOTION_PARTS]) in device.can else _as_whole
-    lacked = (form(row) for row in due if not is_held(row, device.shelf))
-    return [promotion for promotion in lacked if promotion]
+        return [as_stored(row) for row in lacked if not row.in_parts]
+    form = as_stored if queries.packed([PROMOTION_PARTS]) in device.can else as_whole
+    return [promotion for promotion in map(form, lacked) if promotion]
+
+
+def spent_on(
+    device: DeviceRow,
+    offered: Sequence[PromotionRow],
+    versions_of: Callable[[str], Sequence[PromotionRow]],
+) -> list[str]:
+    """The names of those that it is to remove, as nothing will replace them.
+
+    One that this aggregator has never heard of stays: it may be back from an older backup.
+    """
+    if queries.packed([PROMOTION_REMOVAL]) not in (device.can or ""):
+        return []
+    others = {held["job"] for held in device.shelf.get("held", ())} - {r.name for r in offered}
+    return [
+        name
+        for name in sorted(others)
+        if (rows := [row for row in versions_of(name) if row.state != "rejected"])
+        and not any(row.state in KEPT and is_held(row, device.shelf) for row in rows)
+    ]
 
 
 def is_held(row: PromotionRow, shelf: Mapping[str, Any]) -> bool:
     return any(
-        (held["job"], held["round"]) == (row.job, row.round)
+        (held["job"], held["round"]) == (row.name, row.round)
         and held["sha256"] in (row.sha256, row.whole_sha256)
         for held in shelf.get("held", ())
     )
 
 
-def current(session: Session) -> Sequence[PromotionRow]:
-    return session.exec(select(PromotionRow).order_by(PromotionRow.job)).all()
-
-
-def is_for(row: PromotionRow, tasks: Collection[str], labels: Collection[str]) -> bool:
-    return row.task in tasks and all(label in labels for label in row.target)
-
-
-def current_hashes(aggregator: Aggregator) -> set[str]:
-    with aggregator.database.read() as session:
-        return set(session.exec(select(PromotionRow.sha256)))
-
-
-def as_stored(row: PromotionRow) -> Promotion:
-    return Promotion.model_validate(row, from_attributes=True)
-
-
-def _as_whole(row: PromotionRow) -> Promotion | None:
-    if not row.in_parts:
-        return as_stored(row)
-    if row.whole_sha256 is None:
-        return None
-    return Promotion(job=row.job, round=row.round, sha256=row.whole_sha256, size=row.whole_size)
-
-
-def _measure_whole(
-    aggregator: Aggregator, job: JobRow, row: PromotionRow
-) -> tuple[str | None, int]:
-    """Its hash and size. With local tensors there is no whole file but each device's own."""
-    if not row.in_parts or job.local_start or (job.frozen and not size_of_base(aggregator, job)):
-        return None, 0
-    whole = whole_file(aggregator, job, row)
-    return sha256_of(whole.stream()), whole.length
-
-
-def _holders(session: Session, row: PromotionRow) -> _Holders:
-    """A fleet has few different shelves to parse."""
-    targeted = queries.targeted(row.task, row.target).where(~col(DeviceRow.revoked))
+def holders(session: Session, row: PromotionRow) -> Holders:
+    """Of the devices that it is due to. A fleet has few different shelves to parse."""
+    targeted = queries.targeted(row.task, _labels(row)).where(~col(DeviceRow.revoked))
     with_shelves = targeted.add_columns(cast(col(DeviceRow.shelf), String))
     texts: dict[str, str] = dict(session.connection().execute(with_shelves).all())
+    its_trial = (col(PromotionRow.name) == row.name, _STATE == "trial")
+    for trial in where(session, *its_trial) if row.state == "current" else ():
+        for name in session.exec(queries.targeted(trial.task, _labels(trial))):
+            texts.pop(name, None)
     shelves = {text: json.loads(text) for text in set(texts.values())}
     full = {text for text, shelf in shelves.items() if is_held(row, shelf)}
     names = sorted(texts, key=natural)
     lacking = [name for name in names if texts[name] not in full]
-    return _Holders(
+    return Holders(
         [name for name in names if texts[name] in full],
         lacking,
         [name for name in lacking if shelves[texts[name]].get("error") == "untrained"],
     )
+
+
+def local_from(session: Session, device: str, name: str, version: int) -> AcceptedUpdate | None:
+    row = session.get(PromotedLocalRow, (device, name, version))
+    return AcceptedUpdate.model_validate(row, from_attributes=True) if row else None
+
+
+def as_stored(row: PromotionRow) -> Promotion:
+    return Promotion(
+        job=row.name, round=row.round, sha256=row.sha256, size=row.size, in_parts=row.in_parts
+    )
+
+
+def as_whole(row: PromotionRow) -> Promotion | None:
+    if not row.in_parts:
+        return as_stored(row)
+    if row.whole_sha256 is None:
+        return None
+    return Promotion(job=row.name, round=row.round, sha256=row.whole_sha256, size=row.whole_size)
+
+
+def offer_whole_files(aggregator: Aggregator) -> None:
+    """To older agents, once the frozen tensors are here. With local ones there is no such file."""
+    unmeasured = (col(PromotionRow.in_parts), col(PromotionRow.whole_sha256).is_(None))
+    with aggregator.database.read() as session:
+        rows = where(session, _STATE.in_(SERVED), *unmeasured)
+        waiting = [(row, Making.model_validate(row.making)) for row in rows]
+    for seen, making in waiting:
+        if making.local_shapes or (seen.frozen and not size_of_base(aggregator, seen.frozen)):
+            continue
+        with suppress(BadBlobError, FileNotFoundError):  # Devices report a lost one.
+            whole = whole_file(aggregator, seen, making)
+            sha256 = sha256_of(whole.stream())
+            with aggregator.transaction() as tx:
+                row = tx.session.get_one(PromotionRow, (seen.name, seen.version))
+                row.whole_sha256, row.whole_size = sha256, whole.length
+                tx.wake.update(holders(tx.session, row).lacking)
+
+
+def whole_file(aggregator: Aggregator, row: PromotionRow, making: Making) -> Spliced:
+    """It is never stored, or each job would add a copy of its frozen tensors."""
+    keys = [promoted_key(row.sha256), *([base_key(row.frozen)] if row.frozen else [])]
+    sources = [partial(aggregator.blobs.stream, key) for key in keys]
+    names = {name: name for source in sources for name in header_of(source).entries}
+    return Spliced(sources, names | making.ties)
+
+
+def size_of_base(aggregator: Aggregator, sha256: str) -> int | None:
+    """None unless the aggregator holds it intact."""
+    using = select(JobRow).where(JobRow.frozen == sha256, JobRow.base_state == "stored")
+    with aggregator.database.read() as session:
+        job = session.exec(using.limit(1)).first()
+    watched = bases.reading(aggregator, job) if job else nullcontext()
+    with suppress(BadBlobError, FileNotFoundError), watched:
+        return aggregator.models.verified_size(base_key(sha256))
+    return None
+
+
+def outlive(tx: Transaction, job: JobRow) -> None:
+    """As the job is deleted. Another may take its name."""
+    for row in where(tx.session, made_by(job.name)):
+        if row.state in KEPT and not bases.is_stored(tx.session, job):
+            raise ConflictError(
+                f"the promoted model {row.name!r} needs the frozen tensors of {job.name!r}, which "
+                "have yet to be uploaded; bring one of its devices online, or withdraw the model"
+            )
+        row.job_deleted = True
+
+
+def _labels(row: PromotionRow) -> list[str]:
+    return [*row.target, *row.first] if row.state == "trial" else row.target

@@ -13,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlmodel import Session, col, select, update
 
 from emberfl_aggregator.decisions import scoring
+from emberfl_aggregator.decisions.gate import Pair
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.kinds.base import Decode, Delivery, Outcome
 from emberfl_aggregator.decisions.masking import SpoiledSumError
@@ -22,6 +23,7 @@ from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
+from emberfl_aggregator.service.jobs import gate
 from emberfl_aggregator.service.rounds import (
     budgets,
     deliveries,
@@ -60,6 +62,7 @@ class _Closing(NamedTuple):
     outcome: Outcome
     scores: Scores | None
     loss: float | None = None  # of a masked sum
+    pair: Pair | None = None  # likewise, for a gate
 
 
 def close_ready_rounds(aggregator: Aggregator) -> None:
@@ -154,11 +157,12 @@ def _under_masks(aggregator: Aggregator, row: RoundRow) -> _Closing:
     pooled = None
     if totals.evaluation:
         pooled = scoring.score_sum(row.number - 1, totals.evaluation, totals.scored, fleet)
-    return _Closing(list(sent), kind.close_sum(inputs, totals), pooled, totals.loss)
+    pair = Pair(totals.evaluation, totals.rival) if totals.evaluation and totals.rival else None
+    return _Closing(list(sent), kind.close_sum(inputs, totals), pooled, totals.loss, pair)
 
 
 def _close(aggregator: Aggregator, row: RoundRow) -> None:
-    made_from, outcome, pooled, loss = (_under_masks if row.masking else _in_the_clear)(
+    made_from, outcome, pooled, loss, pair = (_under_masks if row.masking else _in_the_clear)(
         aggregator, row
     )
     with _amending(aggregator, row) as (tx, current):
@@ -176,6 +180,7 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
             tx.tell("round_closed", story, job=job.name, number=row.number)
         if outcome.notice:
             tx.tell("notice", f"job {job.name}: {outcome.notice}", job=job.name, number=row.number)
+        gate.hear(tx, job, current, counted, pooled, pair)
         scores.record(tx, current, counted, pooled)
         round_driver.sweep(tx)  # Other jobs have waited longer for these devices.
         budgets.end_training_if_spent(tx, job, current)

@@ -3,6 +3,7 @@
 from emberfl_aggregator.decisions import program
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
+from emberfl_aggregator.service.jobs import gate
 from emberfl_aggregator.service.rounds import left_out
 from emberfl_aggregator.store.tables import JobRow, RoundRow
 from emberfl_shared.views import ENDED
@@ -37,6 +38,8 @@ def give_start(job: JobRow, opening: RoundRow) -> None:
 def end(tx: Transaction, job: JobRow) -> None:
     """Its last round has closed."""
     job.restart_model, job.runs_done = None, job.runs_done + 1
+    if promoted := gate.end_run(tx, job):
+        start_next_from(job, *promoted)
     if job.next_run_at is None:
         job.left_out = left_out.find(tx.session, job, tx.now)._asdict()
         job.state = "finished"

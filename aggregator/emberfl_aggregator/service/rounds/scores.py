@@ -11,7 +11,7 @@ from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, Sco
 from emberfl_shared.views.scores import Scores
 from emberfl_shared.wire.protocol import Evaluation
 
-_BULKY = ("evaluation", "label_check", "report", "envelope")
+_BULKY = ("evaluation", "rival", "label_check", "report", "envelope")
 
 
 def pool(

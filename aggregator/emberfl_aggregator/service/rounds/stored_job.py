@@ -13,6 +13,7 @@ from emberfl_aggregator.decisions.kinds.base import Kind
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
+from emberfl_aggregator.service.jobs import gate
 from emberfl_aggregator.service.rounds import (
     adoption,
     assigning,
@@ -81,6 +82,8 @@ class StoredJob:
         self._tx.session.add(self._latest)
         if code := adoption.ready(self._tx, self._job, self._latest):
             adoption.adopt(self._tx, self._job, self._latest, code)
+        if kind.name == "evaluate":
+            gate.open_contest(self._tx, self._job, self.spec)
         if kind.is_masked(self.spec):
             self.set_terms()
 

@@ -12,7 +12,13 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.refusals import ArrivingError, ConflictError
 from emberfl_aggregator.store.models import base_key, model_key
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, UploadRow
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    DeviceRow,
+    JobRow,
+    PromotionRow,
+    UploadRow,
+)
 from emberfl_shared.errors import BadBlobError
 
 SENDS_BASES = "base.send"  # what an agent says that it can do
@@ -81,7 +87,7 @@ def awaited_uploads(session: Session) -> set[str]:
 
 
 def needed(session: Session) -> tuple[set[str], set[str]]:
-    """The hashes of those that any job uses, and of those that an assignment may download."""
+    """The hashes of those that a job or a promotion uses, and of those for assignments."""
     used, downloadable = set(), set()
     jobs = select(JobRow.frozen, JobRow.base_state, JobRow.initial_base, JobRow.state)
     for frozen, base_state, initial_base, state in session.exec(jobs):
@@ -89,7 +95,8 @@ def needed(session: Session) -> tuple[set[str], set[str]]:
         if frozen and base_state:
             used.add(frozen)
             downloadable.update([] if state in ("finished", "cancelled") else [frozen])
-    return used, downloadable
+    promoted = select(PromotionRow.frozen).where(col(PromotionRow.frozen).is_not(None))
+    return {*used, *filter(None, session.exec(promoted))}, downloadable
 
 
 def ask_senders(aggregator: Aggregator) -> None:

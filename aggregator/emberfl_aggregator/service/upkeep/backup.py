@@ -10,6 +10,7 @@ from pathlib import Path
 from sqlmodel import Session, col, delete, func, select, update
 
 from emberfl_aggregator.service.access import revocations
+from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.service.upkeep import inventory
 from emberfl_aggregator.service.upkeep.inventory import Findings, Item
 from emberfl_aggregator.store.blobs import FolderStore
@@ -29,7 +30,6 @@ from emberfl_aggregator.store.tables import (
     DeviceRow,
     EventRow,
     JobRow,
-    PromotionRow,
     SegmentRow,
     SessionRow,
     TokenRow,
@@ -135,7 +135,7 @@ def _drop_what_goes_stale(session: Session) -> None:
 def _promoted(session: Session) -> list[str]:
     return [
         f"round {row.round} of {row.job} is the promoted one, and replaces any other on devices"
-        for row in session.exec(select(PromotionRow))
+        for row in promotions.current(session)
     ]
 
 

@@ -15,7 +15,7 @@ from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import model_files, promotions
 from emberfl_aggregator.service.rounds import unmasking
 from emberfl_aggregator.service.transfers import bases, uploads
-from emberfl_aggregator.store.models import BASES, models_folder
+from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, UploadRow
 from emberfl_shared.views import ENDED
 
@@ -25,7 +25,7 @@ def collect(aggregator: Aggregator) -> None:
     _collect_models(aggregator)
     _collect_bases(aggregator)
     _collect_stale(aggregator, model_files.INBOX, ())
-    _collect_stale(aggregator, promotions.PROMOTED, promotions.current_hashes(aggregator))
+    _collect_stale(aggregator, PROMOTED, promotions.kept_hashes(aggregator))
     unmasking.collect(aggregator)
     events.prune(aggregator)
 

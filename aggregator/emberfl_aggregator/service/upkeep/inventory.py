@@ -11,7 +11,7 @@ from sqlmodel import Session, col, func, select
 from emberfl_aggregator.service.jobs import promotions, publications
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
-from emberfl_aggregator.store.models import base_key, layout_key, model_key
+from emberfl_aggregator.store.models import base_key, layout_key, model_key, promoted_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, Repositories
 from emberfl_aggregator.store.stores import DATABASE_FILE, OWNER_KEY, Stores, StoreUrls, owner_of
 from emberfl_aggregator.store.tables import (
@@ -151,9 +151,14 @@ def items(session: Session) -> list[Item]:
         if base:
             title = f"the base {base[:12]} of job {name}"
             found.append(Item(title, _whole(base_key(base)), base))
-    for row in promotions.current(session):
-        key = f"{promotions.PROMOTED}/{row.sha256}"
-        found.append(Item(f"the promoted model of job {row.job}", _whole(key), row.sha256))
+    for row in promotions.kept(session):
+        title = f"the promoted model of job {row.job}"
+        found.append(Item(title, _whole(promoted_key(row.sha256)), row.sha256))
+        job = None if row.job_deleted else session.get(JobRow, row.job)
+        if row.frozen and not (job and job.base_state):  # No job's row stands for its base.
+            base = _whole(base_key(row.frozen))
+            if all(item.pieces != base for item in found):
+                found.append(Item(f"the base of {title}", base, row.frozen))
     for code in session.exec(select(PublicationRow)):
         title = f"version {code.version} of the task {code.task}"
         found.append(Item(title, _whole(publications.archive_key(code.sha256)), code.sha256))

@@ -310,9 +310,9 @@ def _view(
         "trains_on": TRAINS_ON.get(device["processor"], device["processor"]),
         "models": {promotion["job"]: promotion["round"] for promotion in held},
         "models_awaited": {
-            due.job: due.round
-            for due in promoted
-            if promotions.is_for(due, tasks, labels) and not promotions.is_held(due, shelf)
+            due.name: due.round
+            for due in promotions.due(promoted, tasks, labels)
+            if not promotions.is_held(due, shelf)
         },
         "step": device["step"] if is_open else None,
         "interval": plan.get("interval"),

@@ -19,14 +19,13 @@ from emberfl_aggregator.service.rounds import (
     task_versions,
     unable,
 )
-from emberfl_aggregator.service.views import privacy_views, round_views
+from emberfl_aggregator.service.views import model_views, privacy_views, round_views
 from emberfl_aggregator.service.views.progress import Progress, recent_rounds
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
     JobRow,
     ParticipantRow,
-    PromotionRow,
     RoundRow,
 )
 from emberfl_shared.display.spreadsheets import to_csv
@@ -149,7 +148,10 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
     fleet_size, is_undone = _fleet_size(session, job), round_views.undone(session, name)
     lacking = left_out.of(session, job, progress.heard_until) if recent else left_out.LeftOut({}, 0)
     kept, evaluation = sorted(queries.kept_models(session, job)), scores.latest(session, job)
-    trained, promoted = [row for row in recent if row.updates], promotions.of_job(session, name)
+    trained, promoted = (
+        [row for row in recent if row.updates],
+        model_views.promoted_of(session, job),
+    )
     spec = queries.spec_of(job)
     evaluation = None if evaluation and is_undone(evaluation.round) else evaluation
     wanting, wanting_count = (
@@ -169,10 +171,13 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
         unable_count=wanting_count,
         doubts=quarantine.doubts(session, job),
         labels_unchecked=quarantine.why_unchecked(session, job) if recent else None,
-        advice=conditions.advice(job) + _advice(session, job, trained, fleet_size),
+        advice=model_views.troubles_of(session, job)
+        + conditions.advice(job)
+        + _advice(session, job, trained, fleet_size),
         kept_rounds=kept,
         undone_rounds=sorted(filter(is_undone, {*kept, promoted.round if promoted else 0})),
         promoted=promoted,
+        judged=model_views.judged_of(session, job),
         rounds=round_views.round_views(progress, job, rows),
         current=None if latest.closed_at else round_views.round_views(progress, job, [latest])[0],
     )
@@ -186,7 +191,7 @@ def _summary(progress: Progress, job: JobRow, recent: Sequence[RoundRow]) -> Job
         before = max(newest[0].rolled_back_to - 1, 0)
         newest[1] = session.get_one(RoundRow, (job.name, before))
     scored = next((row for row in newest if row.metrics), None)
-    status, promotion = progress.status(job), session.get(PromotionRow, job.name)
+    status, promotion = progress.status(job), promotions.of_job(session, job.name)
     return JobSummary(
         name=job.name,
         task=job.task,

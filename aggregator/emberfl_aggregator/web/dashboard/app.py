@@ -16,6 +16,7 @@ from emberfl_aggregator.web.dashboard import (
     fleet_pages,
     job_pages,
     login,
+    model_pages,
     overview_pages,
     round_pages,
     task_pages,
@@ -42,7 +43,7 @@ def install(api: FastAPI) -> None:
     # A redirect to add or drop a slash would be absolute, and so wrong behind a proxy.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.aggregator = api.state.aggregator
-    about_jobs = (job_pages, comparison_pages, round_pages, task_pages)
+    about_jobs = (job_pages, comparison_pages, round_pages, model_pages, task_pages)
     for pages in (assets, login, overview_pages, fleet_pages, token_pages, *about_jobs):
         app.include_router(pages.router)
     problems.install(app)

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from emberfl_aggregator.service.jobs import job_actions, model_files, promotions
+from emberfl_aggregator.service.jobs import job_actions, model_files, promoting
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.views import job_views, round_views
 from emberfl_aggregator.web.callers import Service
@@ -17,6 +17,7 @@ from emberfl_aggregator.web.parameters import Offset
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Name
 from emberfl_shared.job_spec import JobChange
+from emberfl_shared.promote_settings import Promote
 from emberfl_shared.settings_file import Settings, validate
 
 PAGE, LANES = 20, 5
@@ -81,7 +82,9 @@ def roll_back_job(aggregator: Service, actor: Operator, name: Name, form: Form) 
 
 @router.post("/jobs/{name}/promote", status_code=204)
 def promote_model(aggregator: Service, actor: Operator, name: Name, form: Form) -> None:
-    promotions.promote(aggregator, actor, name, validate(KeptRound, dict(form)).round)
+    fields = dict(form)
+    kept = validate(KeptRound, {"round": fields.pop("round", None)})
+    promoting.promote(aggregator, actor, name, kept.round, validate(Promote, fields))
 
 
 @router.post("/jobs/{name}/{action}", status_code=204)

@@ -8,6 +8,7 @@ import humanize
 from emberfl_shared.display import privacy, scores, states
 from emberfl_shared.display.charts.scales import time_unit
 from emberfl_shared.display.task_names import versioned
+from emberfl_shared.display.verdicts import verdict_of
 from emberfl_shared.durations import spoken
 
 JUST_NOW = 5.0
@@ -63,6 +64,7 @@ FILTERS: dict[str, Callable[..., object]] = {
     "size": humanize.naturalsize,
     "spoken": spoken,
     "tone": lambda state: states.TONES.get(state, ""),
+    "verdict": verdict_of,
     "versioned": versioned,
     "word": states.word,
     "worst_first": scores.worst_first,

@@ -16,7 +16,6 @@ from emberfl_aggregator.service.jobs import (
     initial_weights,
     job_actions,
     model_files,
-    promotions,
 )
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.refusals import ArrivingError
@@ -40,7 +39,6 @@ from emberfl_shared.views import (
     JobSummary,
     JobView,
     Page,
-    PromotionView,
     RoundDetail,
     RoundFigures,
 )
@@ -113,16 +111,6 @@ def roll_back_job(aggregator: Service, actor: Acting, name: Name, number: KeptRo
     with repeatable:
         job_actions.roll_back(aggregator, actor, name, number)
     return job_views.show_job(aggregator, name, limit=0)
-
-
-@router.post("/jobs/{name}/promote")
-def promote_model(
-    aggregator: Service, actor: Acting, name: Name, number: KeptOrLatest = None
-) -> PromotionView:
-    """Has every device that the job targets fetch this model, now or when it is back."""
-    with repeatable:
-        promotions.promote(aggregator, actor, name, number)
-    return promotions.show(aggregator, name)
 
 
 @router.post("/jobs/{name}/{action}")

@@ -8,6 +8,7 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
+    _name_the_promotions()
     op.create_table(
         "publications",
         sa.Column("task", sa.String(), nullable=False),
@@ -63,9 +64,6 @@ def upgrade() -> None:
         ("jobs", "task_needs", sa.JSON(), "[]"),
         ("jobs", "local_start", sa.String(), None),
         ("jobs", "carried_from", sa.JSON(), None),
-        ("promotions", "in_parts", sa.Boolean(), sa.false()),
-        ("promotions", "whole_sha256", sa.String(), None),
-        ("promotions", "whole_size", sa.BigInteger(), "0"),
         ("jobs", "base_state", sa.String(), None),
         ("jobs", "base_sender", sa.String(), None),
         ("jobs", "initial_base", sa.String(), None),
@@ -96,6 +94,7 @@ def upgrade() -> None:
         ("jobs", "deleted", sa.Boolean(), sa.false()),
         ("participants", "thinned_updates", sa.JSON(), "[]"),
         ("fleet", "jobs_deleted", sa.Integer(), "0"),
+        ("jobs", "gate", sa.JSON(), None),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
@@ -109,3 +108,46 @@ def upgrade() -> None:
         ("rounds", "job", "started_from"),
     ):
         op.create_index(op.f("_".join(["ix", table, *columns])), table, columns)
+
+
+def _name_the_promotions() -> None:
+    """Each becomes the first version of a model with its job's name."""
+    op.create_table(
+        "model_versions",
+        *(
+            sa.Column(name, kind, nullable=False)
+            for kind, names in (
+                (sa.String(), "name state job task sha256"),
+                (sa.Integer(), "version round"),
+                (sa.BigInteger(), "size"),
+            )
+            for name in names.split()
+        ),
+        sa.Column("target", sa.JSON(), nullable=False),
+        sa.Column("first", sa.JSON(), nullable=False, server_default="[]"),
+        sa.Column("metrics", sa.JSON(), nullable=False, server_default="{}"),
+        sa.Column("job_deleted", sa.Boolean(), nullable=False, server_default=sa.false()),
+        sa.Column("in_parts", sa.Boolean(), nullable=False, server_default=sa.false()),
+        sa.Column("whole_size", sa.BigInteger(), nullable=False, server_default="0"),
+        *(sa.Column(name, sa.String()) for name in ("actor", "whole_sha256", "frozen", "trouble")),
+        *(sa.Column(name, sa.JSON()) for name in ("making", "verdict")),
+        sa.Column("at", sa.Float()),
+        sa.Column("scored_samples", sa.BigInteger()),
+        sa.PrimaryKeyConstraint("name", "version", name=op.f("pk_model_versions")),
+    )
+    for column in ("state", "job"):
+        op.create_index(op.f(f"ix_model_versions_{column}"), "model_versions", [column])
+    op.execute(
+        "INSERT INTO model_versions (name, version, state, job, task, target, round, sha256, size) "
+        "SELECT job, 1, 'current', job, task, target, round, sha256, size FROM promotions"
+    )
+    op.drop_table("promotions")
+    op.create_table(
+        "promoted_locals",
+        *(
+            sa.Column(name, sa.String(), nullable=False)
+            for name in ("device", "name", "job", "assignment", "sha256")
+        ),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("device", "name", "version", name=op.f("pk_promoted_locals")),
+    )
