@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pydantic import Field, TypeAdapter, ValidationError
 from sqlmodel import Session, col, func, select
 
-from emberfl_aggregator.service.jobs import promotions, publications
+from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
 from emberfl_aggregator.store.models import base_key, layout_key, model_key, promoted_key
@@ -18,7 +18,6 @@ from emberfl_aggregator.store.tables import (
     METADATA,
     ConstantRow,
     JobRow,
-    PublicationRow,
     SegmentRow,
     UploadRow,
 )
@@ -151,18 +150,21 @@ def items(session: Session) -> list[Item]:
         if base:
             title = f"the base {base[:12]} of job {name}"
             found.append(Item(title, _whole(base_key(base)), base))
+    return found + _promoted(session, {item.pieces for item in found})
+
+
+def _promoted(session: Session, listed: set[tuple[Piece, ...]]) -> list[Item]:
+    """With the bases that no job's row stands for."""
+    found = {}
     for row in promotions.kept(session):
         title = f"the promoted model of job {row.job}"
-        found.append(Item(title, _whole(promoted_key(row.sha256)), row.sha256))
+        found[row.sha256] = Item(title, _whole(promoted_key(row.sha256)), row.sha256)
         job = None if row.job_deleted else session.get(JobRow, row.job)
-        if row.frozen and not (job and job.base_state):  # No job's row stands for its base.
-            base = _whole(base_key(row.frozen))
-            if all(item.pieces != base for item in found):
-                found.append(Item(f"the base of {title}", base, row.frozen))
-    for code in session.exec(select(PublicationRow)):
-        title = f"version {code.version} of the task {code.task}"
-        found.append(Item(title, _whole(publications.archive_key(code.sha256)), code.sha256))
-    return found
+        if row.frozen and not (job and job.base_state):
+            found[row.frozen] = Item(
+                f"the base of {title}", _whole(base_key(row.frozen)), row.frozen
+            )
+    return [item for item in found.values() if item.pieces not in listed]
 
 
 def _awaited_bases(session: Session) -> list[str]:
