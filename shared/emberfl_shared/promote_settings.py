@@ -23,6 +23,13 @@ class Promote(Settings):
     def _one_or_many(cls, labels: object) -> object:
         return [labels] if isinstance(labels, str) else labels
 
+    @field_validator("first")
+    @classmethod
+    def _none_blank(cls, labels: list[str]) -> list[str]:
+        if not all(label.replace(",", "").strip() for label in labels):
+            raise ValueError("write a word or KEY=VALUE, such as site=north")
+        return labels
+
     @model_validator(mode="after")
     def _knows_which_way(self) -> "Promote":
         metric = self.if_better

@@ -39,7 +39,6 @@ def submit(aggregator: Aggregator, actor: str, spec: JobSpec) -> bool:
         meant = validate(
             JobSpec, spec.model_dump() | {"target": labels.meant(session, spec.target)}
         )
-        labels.meant(session, spec.promote.first if spec.promote else [])
         _roster(session, meant)  # Refuse before any weights are copied.
     start = initial_weights.job_fields(aggregator, spec)
     if has_statistics := bool(start.get("statistics")):
