@@ -144,14 +144,20 @@ def work(server, devices, change, quality=lambda value: value / 10):
     server.settle()
 
 
+def next_run(server):
+    server.restart(after=3600)
+    for device in server.devices:
+        device.check_in()
+    server.settle()
+
+
 def night(server, change, **options):
     """The value that the run began with, and its verdict."""
     began = server.devices[0].base(server.devices[0].assignment())["w"][0]
     for _ in range(2):
         work(server, server.devices, change, **options)
     verdict = server.job()["judged"]["verdict"]
-    server.restart(after=3600)
-    server.settle()
+    next_run(server)
     return began, verdict["ships"]
 
 
@@ -187,10 +193,7 @@ def test_another_jobs_model_is_the_rival_and_must_not_change_meanwhile(server):
     work(server, devices[:1], None)
     server.wait(101, alive=devices[:1])
     assert "too few devices scored it: 1, where 3" in server.job()["judged"]["verdict"]["reason"]
-    server.restart(after=3600)
-    for device in devices:
-        device.check_in()
-    server.settle()
+    next_run(server)
 
     assert devices[0].base(devices[0].assignment())["w"][0] == 5
     work(server, devices, 3)

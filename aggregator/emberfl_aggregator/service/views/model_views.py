@@ -23,7 +23,7 @@ def list_models(aggregator: Aggregator, window: Window) -> Page[ModelSummary]:
     with aggregator.database.read() as session:
         named = [list(rows) for _, rows in groupby(promotions.current(session), lambda r: r.name)]
         shown = named[window.offset : window.offset + window.limit]
-        return Page(items=[_summary(session, rows) for rows in shown], total=len(named))
+        return window.page([_summary(session, rows) for rows in shown], len(named))
 
 
 def show_model(aggregator: Aggregator, name: str) -> ModelView:
