@@ -80,7 +80,8 @@ def test_every_script_and_subcommand_has_a_test_here():
             wanted.add("fuzz")
         elif main := getattr(importlib.import_module(f"benchmarks.{path.stem}"), "main", None):
             commands = getattr(main, "commands", ())
-            wanted |= {f"{path.stem}_{command}" for command in commands} or {path.stem}
+            names = {f"{path.stem}_{command}".replace("-", "_") for command in commands}
+            wanted |= names or {path.stem}
     assert "scale_attached" in wanted
     assert not [name for name in wanted if f"test_{name}" not in globals()]
 
@@ -284,3 +285,29 @@ def test_private_step(run, mnist):
 
 def test_frozen_base(run):
     assert "MiB" in run("frozen_base --megabytes 1")
+
+
+def test_personal(run, mnist):
+    assert "of 2, and" in run(f"personal mnist {mnist} --sites 2 --rounds 1", SEEDS=(1,))
+
+
+def test_secure_rounds_times(run, mnist, tmp_path):
+    line = f"secure_rounds times --mnist {mnist} --scratch {tmp_path} --steps 1 --rounds 1"
+    assert "| secure |" in run(line)
+
+
+@pytest.mark.long
+def test_secure_rounds_accuracy(run, mnist, tmp_path):
+    line = f"secure_rounds accuracy --mnist {mnist} --scratch {tmp_path} --steps 1 --rounds 1"
+    assert "seed 0, secure: " in run(line)
+
+
+def test_secure_rounds_odd_sites(run, mnist, monkeypatch):
+    monkeypatch.setattr("benchmarks.sites.fleets.HONEST", ("rotated",))
+    monkeypatch.setattr("benchmarks.defences.PRETRAINING_STEPS", 1)
+    line = f"secure_rounds odd-sites --mnist {mnist} --sites 3 --rounds 1"
+    assert "rotated, fine-tuning" in run(line)
+
+
+def test_year(run):
+    assert "bytes a round" in run("year --nights 2 --month 1 --devices 3 --cohort 2")
