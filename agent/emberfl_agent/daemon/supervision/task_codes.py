@@ -77,10 +77,7 @@ class TaskCodes:
             digest, stamps = await asyncio.to_thread(_survey, origin)
             give_up = None
             if found and (origin is None or digest == found.digest):
-                self._set(
-                    name,
-                    TaskCode(version=found.version, digest=found.digest, needs=tuple(found.needs)),
-                )
+                self._set(name, TaskCode.model_validate(found, from_attributes=True))
                 if origin is None:
                     return
                 tried = None

@@ -84,6 +84,18 @@ def with_named_version(session: Session, spec: JobSpec, names: list[str]) -> lis
     )
 
 
+def require_validation(session: Session, spec: JobSpec, names: Collection[str]) -> None:
+    """For a gate. A task that has the method but finds no data fails its first round instead."""
+    if not spec.is_gated:
+        return
+    codes = (code for name, code in _told(session, spec.task) if name in names)
+    if not any((code or {}).get("validates", True) for code in codes):
+        raise EmberError(
+            f"if_better needs validation data, and the task {spec.task!r} has no "
+            "validation_dataset; give it one, or leave if_better out"
+        )
+
+
 def with_usual_code(
     tx: Transaction, job: JobRow, row: RoundRow, names: Collection[str]
 ) -> set[str]:
