@@ -118,6 +118,7 @@ class Inspected(Message):
     needs: list[str] = Field(default_factory=list)  # of an agent, for the hooks that it uses
     # The later methods that it has, and whether each takes the hook's arguments.
     hooks: dict[str, bool] = Field(default_factory=dict)
+    validates: bool = True  # It has a validation_dataset.
 
 
 class Outdated(Message):

@@ -258,6 +258,7 @@ class TaskCode(Message):
     kept: Annotated[tuple[Label, ...], Field(max_length=MOST_KEPT)] = Field(
         (), exclude_if=lambda kept: not kept
     )
+    validates: bool = Field(True, exclude_if=bool)  # False if it has no validation_dataset
 
     @property
     def mark(self) -> str:
