@@ -32,7 +32,7 @@ from emberfl_shared.wire.trust import JoinToken, Trust, hash_secret
 
 JOB, ZONE = "nightly", ZoneInfo("Europe/Berlin")
 EVERY = f"30 2 * * * {ZONE}"  # Clocks skip that time in March, and show it twice in October.
-WEIGHTS, HOUR, TICK_SECONDS, IDLE_SWEEP_SECONDS = 1000, 3600, 8, 1800
+WEIGHTS, HOUR, TICK_SECONDS = 1000, 3600, 8
 
 
 def due_on(day):
@@ -45,7 +45,7 @@ class NightlyFleet:
         """`mishaps` is the chance of a cut in an assignment, and of a crash in a round."""
         self.folder, self.day, self.rounds, self._mishaps = folder, first_day, rounds, mishaps
         self.random, self.seen, self.now = random.Random(0), Counter(), due_on(first_day)
-        self.down_until, self.aggregator, self.runs = 0, None, 0
+        self.down_until, self.aggregator, self.runs, self._next_run_at = 0, None, 0, 0
         self._boots = {f"sensor-{number}": 0 for number in range(devices)}
         self._dark_until = dict.fromkeys(self._boots, 0)
         self._restart()
@@ -76,7 +76,10 @@ class NightlyFleet:
             if self.now >= self.down_until and self._sweep():
                 began.append(self.now)
                 self._run()
-            self.now += IDLE_SWEEP_SECONDS - self.now % IDLE_SWEEP_SECONDS
+            # Often while a second run could come of a change of the clocks.
+            pause = HOUR / 2 if self.now < due + 2 * HOUR else 4 * HOUR
+            moments = (self.now + pause - self.now % pause, outage_at, self.down_until, following)
+            self.now = min(moment for moment in moments if moment > self.now)
         assert began == expected, f"on {self.day}, runs began at {began} and not {expected}"
         self.seen["nights lost whole" if not began else "on time" if due in began else "late"] += 1
         self.day += timedelta(1)
@@ -87,10 +90,12 @@ class NightlyFleet:
 
     def _sweep(self):
         """Whether a run is going. Idle devices check in only where that could matter."""
-        if self._job().next_run_at <= self.now:
+        if self._next_run_at <= self.now:
             self._check_in(self._boots)
         background.sweep(self.aggregator)
-        return not self._job().resting
+        job = self._job()
+        self._next_run_at = job.next_run_at
+        return not job.resting
 
     def _run(self):
         for tick in range(1, 1000):

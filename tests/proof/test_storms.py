@@ -11,6 +11,7 @@ from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.store.stores import Stores, StoreUrls
 from tests.proof.machine_storm import MachineStorm
 from tests.proof.masked_storm import MaskedStorm
+from tests.proof.repeating_storm import RepeatingMaskedStorm, RepeatingStorm
 from tests.proof.service_storm import ServiceStorm
 from tests.support.servers import chosen_urls
 
@@ -67,3 +68,12 @@ def test_a_service_that_forgets_a_late_update_is_caught(stores, monkeypatch):
 def test_a_storm_on_masked_rounds(stores):
     seen = MaskedStorm(MASKED_SEED, stores).run().seen
     assert seen["aggregator crashes"] and seen["key holders cut in mid-answer"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "storm", [RepeatingStorm, pytest.param(RepeatingMaskedStorm, marks=pytest.mark.long)]
+)
+def test_a_storm_on_repeating_jobs(stores, storm):
+    seen = storm(0, stores).run().seen
+    assert seen["aggregator crashes"] and seen["clock jumps"]
