@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from emberfl_agent.daemon.capabilities import CAN
-from emberfl_aggregator.decisions.lineage import latest_in_each
+from emberfl_aggregator.decisions.lineage import Jump, lineage_of
 from emberfl_shared.tensors import from_safetensors
 from emberfl_shared.wire.capabilities import LASTING_STORAGE, Capabilities
 from emberfl_shared.wire.job_updates import AcceptedUpdate, JobUpdates
@@ -59,11 +59,12 @@ def test_a_lineage_is_what_a_walk_back_through_the_rollbacks_finds(seed):
     counted = {number: f"u{number}" for number in range(1, 30) if rng.random() < 0.5}
     rolled_back = {number: rng.randrange(number) for number in range(1, 30) if rng.random() < 0.2}
     started_from = {number: rng.randrange(number) for number in range(1, 30) if rng.random() < 0.2}
-    for number, found in enumerate(latest_in_each(29, counted, rolled_back, started_from)):
-        at = number
+    jumps = [Jump(n, to, n in rolled_back) for n, to in (started_from | rolled_back).items()]
+    for number in range(30):
+        at, lineage = number, lineage_of(number, jumps)
         while at and (at in rolled_back or at not in counted):
             at = rolled_back.get(at, started_from.get(at, at - 1))
-        assert found == counted.get(at)
+        assert at == max((n for n in counted if n in lineage), default=0)
 
 
 def test_only_an_update_that_a_closed_round_counted_is_accepted(server, pair):
@@ -80,7 +81,7 @@ def test_only_an_update_that_a_closed_round_counted_is_accepted(server, pair):
     server.settle()
     deliver(a, np.nan)
     assert (told(a).start.accepted, told(a).kept) == (first, [first])
-    assert told(a, "gone") == JobUpdates()
+    assert told(a, "gone") == JobUpdates(over=True)
 
 
 def test_states_follow_rollbacks_and_stay_only_while_a_model_can_use_them(server, pair):

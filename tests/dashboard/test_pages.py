@@ -177,7 +177,7 @@ def test_text_from_devices_and_users_stays_text(server, operator):
 
 def test_a_long_jobs_curves_are_thinned_and_keep_their_ends(server):
     populate(server.aggregator, devices=2, rounds=100)
-    numbers = [row.number for row in job_views.thinned_history(server.aggregator, "keywords", 10)]
+    numbers = [row.number for row in job_views.sampled_history(server.aggregator, "keywords", 10)]
     assert numbers == [*range(0, 100, 11), 100]
 
 

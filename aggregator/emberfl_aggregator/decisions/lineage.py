@@ -1,23 +1,38 @@
-"""Which round's work each of a job's models rests on, through any rollbacks."""
+"""Which rounds' work each of a job's models rests on, through any rollbacks."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-T = TypeVar("T")
+
+class Jump(NamedTuple):
+    """A round that did not go on from the one before."""
+
+    number: int
+    to: int  # the round whose model it took
+    is_rollback: bool  # It added nothing to that model.
 
 
-def latest_in_each(
-    last_round: int,
-    counted: Mapping[int, T],
-    rolled_back: Mapping[int, int],
-    started_from: Mapping[int, int],
-) -> list[T | None]:
-    """By round, the latest of the `counted` that is in that round's model."""
-    latest: list[T | None] = []
-    for number in range(last_round + 1):
-        if number in rolled_back:  # What it had counted before the rollback was dropped.
-            latest.append(latest[rolled_back[number]])
-        else:
-            before = latest[started_from.get(number, -1)] if latest else None
-            latest.append(counted.get(number, before))
-    return latest
+@dataclass(frozen=True)
+class Lineage:
+    """The training rounds that are in one model. It is false if there are none."""
+
+    spans: tuple[range, ...]  # newest first, and none is empty
+
+    def __contains__(self, number: int) -> bool:
+        return any(number in span for span in self.spans)
+
+    def __bool__(self) -> bool:
+        return bool(self.spans)
+
+    def latest_up_to(self, number: int) -> int:
+        return next((min(span[-1], number) for span in self.spans if span[0] <= number), 0)
+
+
+def lineage_of(number: int, jumps: Iterable[Jump]) -> Lineage:
+    spans = []
+    for jump in sorted(jumps, reverse=True):
+        if jump.number <= number:
+            spans.append(range(jump.number + jump.is_rollback, number + 1))
+            number = jump.to
+    return Lineage(tuple(filter(None, [*spans, range(1, number + 1)])))

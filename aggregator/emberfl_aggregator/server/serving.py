@@ -19,7 +19,7 @@ from emberfl_aggregator.server.certificates import (
     new_authority,
 )
 from emberfl_aggregator.service.access import credentials, revocations
-from emberfl_aggregator.service.context import Aggregator, Heartbeats
+from emberfl_aggregator.service.context import KEEP_HISTORY_SECONDS, Aggregator, Heartbeats
 from emberfl_aggregator.service.refusals import UnauthenticatedError
 from emberfl_aggregator.service.upkeep import background, webhook
 from emberfl_aggregator.store.blobs import FolderStore
@@ -92,6 +92,7 @@ def serve(
     heartbeats: Heartbeats,
     certificate: OperatorCertificate | None = None,
     webhook_url: str | None = None,
+    keep_history: float = KEEP_HISTORY_SECONDS,
 ) -> None:
     advertised = [addresses.checked(address) for address in advertise]
     if certificate and not advertised:
@@ -112,6 +113,7 @@ def serve(
         _keep_the_revoked_out(stores)
         identity = certificate or OwnAuthority(_authority(stores), state / "tls", hosts)
         aggregator = Aggregator(stores, advertised, identity.trust(), heartbeats)
+        aggregator.keep_history = keep_history
         server = _Server(aggregator, identity)
         posting = webhook.running(aggregator, webhook_url) if webhook_url else nullcontext()
         with background.running(aggregator), posting:

@@ -23,6 +23,8 @@ from emberfl_shared.wire.trust import Trust
 
 log = logging.getLogger(__name__)
 
+KEEP_HISTORY_SECONDS = 14 * 86_400.0  # for which a round keeps what each device did in it
+
 
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, timezone.utc)
@@ -92,6 +94,7 @@ class Aggregator:
         self.addresses = addresses
         self.trust = trust
         self.heartbeats = heartbeats
+        self.keep_history = KEEP_HISTORY_SECONDS
         self.database, self.blobs, self.uploads = stores.database, stores.blobs, stores.uploads
         self.clock = clock or self.database.clock
         self.replica = secrets.token_hex(4) if self.database.is_shared else "only"

@@ -1,16 +1,28 @@
 """`emberfl serve`."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from pydantic import TypeAdapter, ValidationError
 
 from emberfl_cli.commands.store_options import store_options
+from emberfl_shared.job_spec import Deadline
 from emberfl_shared.system import logs
 from emberfl_shared.system.commands import EXISTING_FILE, log_format_option, needs_extra
 
 if TYPE_CHECKING:
     from emberfl_aggregator.store.stores import StoreUrls
+
+
+def _seconds_kept(_context: click.Context, _option: click.Parameter, typed: str) -> float:
+    try:
+        return (
+            math.inf if typed == "forever" else TypeAdapter[float](Deadline).validate_python(typed)
+        )
+    except ValidationError:
+        raise click.BadParameter(f"{typed!r} is neither a time such as 90d, nor forever") from None
 
 
 @click.command()
@@ -39,6 +51,13 @@ if TYPE_CHECKING:
     show_envvar=True,
     help="Post here when a job stalls, fails, finishes or promotes, or devices are in trouble.",
 )
+@click.option(
+    "--keep-history",
+    default="14d",
+    metavar="TIME|forever",
+    callback=_seconds_kept,
+    help="For so long a round keeps what each device did in it. Its figures stay for ever.",
+)
 @log_format_option
 def serve(
     urls: "StoreUrls",
@@ -49,6 +68,7 @@ def serve(
     tls_ca: Path | None,
     heartbeat: float,
     webhook: str | None,
+    keep_history: float,
     log_format: str,
 ) -> None:
     """Run the aggregator. The first start makes its CA and operator.json."""
@@ -61,4 +81,6 @@ def serve(
     if certificate is None and (tls_cert or tls_key or tls_ca):
         raise click.UsageError("your own certificate needs both --tls-cert and --tls-key")
     logs.configure(log_format)
-    serving.serve(urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook)
+    serving.serve(
+        urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook, keep_history
+    )

@@ -31,6 +31,7 @@ def detail(view: RoundDetail) -> list[str]:
             ("Loss", None if view.loss is None else f"{view.loss:.4g}"),
             ("Validation", words.scores(view.metrics) + jobs.basis(view)),
             *jobs.spending(view),
+            ("Devices", "no longer known: this round has been thinned" if view.thinned else None),
         ]
     )
     if not view.assignments.items:

@@ -249,6 +249,7 @@ def _roster(session: Session, spec: JobSpec) -> list[str] | None:
         )
     devices = unable.leave_out(session, spec, devices)
     devices = task_versions.with_named_version(session, spec, devices)
+    task_versions.require_validation(session, spec, set(devices))
     schedule.check(spec, len(devices))
     masked_rounds.require_key_holder(session, spec)
     return devices if spec.reproducible else None

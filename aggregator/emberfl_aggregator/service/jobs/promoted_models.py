@@ -11,9 +11,10 @@ from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.service.jobs.promotions import Making
 from emberfl_aggregator.service.refusals import NotFoundError
+from emberfl_aggregator.service.rounds import spending
 from emberfl_aggregator.store.models import base_key, promoted_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
-from emberfl_aggregator.store.tables import DeviceRow, OfferRow, PromotionRow, RoundRow
+from emberfl_aggregator.store.tables import DeviceRow, OfferRow, PromotionRow
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.wire.promotion_parts import PromotionParts
 
@@ -78,8 +79,7 @@ def count_sent(aggregator: Aggregator, download: Download, length: int) -> None:
     """As traffic of the promoted round."""
     if not (row := download.of).job_deleted:
         with aggregator.transaction() as tx:
-            if promoted := tx.session.get(RoundRow, (row.job, row.round)):
-                promoted.bytes_down += length
+            spending.add(tx.session, row.job, row.round, bytes_down=length)
 
 
 def _blob(aggregator: Aggregator, row: PromotionRow, key: str, size: int) -> Download:

@@ -12,6 +12,7 @@ from sqlmodel import Session, col, delete, select
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, TooLargeError
+from emberfl_aggregator.service.rounds import spending
 from emberfl_aggregator.store.repositories import Piece, StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, SegmentRow, UploadRow
 from emberfl_shared.errors import EmberError
@@ -115,7 +116,7 @@ def _record(tx: Transaction, segment: Segment) -> None:
     assignment.bytes_up += piece.length
     assignment.moved_at = tx.now
     if assignment.ended_at is not None:  # A base follows when the round's totals have been made.
-        queries.round_of(tx.session, assignment).bytes_up += piece.length
+        spending.add(tx.session, assignment.job, assignment.round, bytes_up=piece.length)
     tx.session.add(
         SegmentRow(
             assignment=upload.assignment,

@@ -12,7 +12,7 @@ from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import events, queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import gate, model_files, promotions
+from emberfl_aggregator.service.jobs import gate, model_files, promotions, publications, thinning
 from emberfl_aggregator.service.rounds import unmasking
 from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder
@@ -26,8 +26,10 @@ def collect(aggregator: Aggregator) -> None:
     _collect_bases(aggregator)
     _collect_stale(aggregator, model_files.INBOX, ())
     _collect_stale(aggregator, PROMOTED, promotions.kept_hashes(aggregator))
+    _collect_stale(aggregator, publications.ARCHIVES, publications.prune(aggregator))
     unmasking.collect(aggregator)
     events.prune(aggregator)
+    thinning.thin(aggregator)
 
 
 def in_use(session: Session) -> list[tuple[str, str, str | None]]:

@@ -2,24 +2,31 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import select as select_columns
 from sqlmodel import Session, col, func, select
 
 from emberfl_aggregator.decisions import advice, schedule, selection
 from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Aggregator, moment
 from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.jobs.job_updates import rounds_done
 from emberfl_aggregator.service.rounds import (
     conditions,
+    jumps,
     left_out,
     liveness,
     planning,
     quarantine,
     scores,
+    spending,
     task_versions,
     unable,
 )
-from emberfl_aggregator.service.views import model_views, privacy_views, round_views
+from emberfl_aggregator.service.views import (
+    model_views,
+    privacy_views,
+    publication_views,
+    round_views,
+)
 from emberfl_aggregator.service.views.progress import Progress, recent_rounds
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
@@ -31,16 +38,16 @@ from emberfl_aggregator.store.tables import (
 from emberfl_shared.display.spreadsheets import to_csv
 from emberfl_shared.views import (
     ENDED,
+    MAX_PAGE,
     JobState,
     JobSummary,
     JobView,
     Page,
     RoundFigures,
-    Spending,
 )
 
 ALL = paging.Window(0, 10**9)
-_LISTED = select(JobRow).where(queries.IS_LISTED)
+_LISTED = select(JobRow).where(queries.IS_LISTED, ~col(JobRow.deleted))
 _NEWEST = _LISTED.order_by(col(JobRow.submitted_at).desc(), JobRow.name)
 _UNENDED = _NEWEST.where(col(JobRow.state).not_in(ENDED))
 _URGENCY = {"stalled": 0, "failed": 1, "waiting": 2, "running": 3}
@@ -92,22 +99,21 @@ def position(aggregator: Aggregator, name: str) -> tuple[JobState, int]:
 def history(
     aggregator: Aggregator, name: str, window: paging.Window = ALL, *, newest_first: bool = False
 ) -> Page[RoundFigures]:
-    number = col(RoundRow.number)
-    query = queries.trained_rounds(name).order_by(number.desc() if newest_first else number)
     with aggregator.database.read() as session:
-        queries.job_named(session, name)
-        listed = round_views.history(session, name, window.of(query))
-        return window.page(listed, paging.count(session, query))
+        job, done = queries.job_named(session, name), rounds_done(session, name)
+        order = -1 if newest_first else 1
+        numbers = range(1, done + 1)[::order][window.offset :][: window.limit][::order]
+        parts = (numbers[at : at + MAX_PAGE] for at in range(0, len(numbers), MAX_PAGE))
+        listed = [row for part in parts for row in round_views.history(session, job, part)]
+        return window.page(listed[::order], done)
 
 
-def thinned_history(aggregator: Aggregator, name: str, about: int) -> list[RoundFigures]:
+def sampled_history(aggregator: Aggregator, name: str, about: int) -> list[RoundFigures]:
     """Evenly spaced rounds from the first model on, and the latest few."""
-    number = col(RoundRow.number)
-    closed = select(RoundRow).where(RoundRow.job == name, RoundRow.state == "closed")
     with aggregator.database.read() as session:
-        latest = queries.latest_round(session, queries.job_named(session, name).name).number
-        kept = (number % (max(latest, 0) // about + 1) == 0) | (number >= latest - 2)
-        return round_views.history(session, name, closed.where(kept).order_by(number))
+        job, latest = queries.job_named(session, name), queries.latest_round(session, name).number
+        spaced = range(0, latest, max(latest, 0) // about + 1)
+        return round_views.history(session, job, [*{*spaced, *range(latest - 2, latest + 1)}])
 
 
 def history_csv(aggregator: Aggregator, name: str) -> bytes:
@@ -117,18 +123,6 @@ def history_csv(aggregator: Aggregator, name: str) -> bytes:
         for row in history(aggregator, name).items
     )
     return to_csv(records, first)
-
-
-def spent_by(session: Session, job: str) -> Spending:
-    sums = select_columns(*(func.sum(getattr(RoundRow, key)) for key in Spending.model_fields))
-    ended = session.connection().execute(sums.where(col(RoundRow.job) == job)).one()
-    totals = dict(zip(Spending.model_fields, ended, strict=True))
-    keys = ("bytes_up", "bytes_down", "rescued_steps")
-    sums = select_columns(*(func.sum(getattr(AssignmentRow, key)) for key in keys))
-    under_way = sums.where(col(AssignmentRow.job) == job, queries.IS_UNDECIDED)
-    for key, amount in zip(keys, session.connection().execute(under_way).one(), strict=True):
-        totals[key] += amount or 0
-    return Spending(**totals)
 
 
 def _fleet_size(session: Session, job: JobRow) -> int:
@@ -145,7 +139,7 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
     asked = session.connection().scalars(
         select(ParticipantRow.asked).where(ParticipantRow.job == name)
     )
-    fleet_size, is_undone = _fleet_size(session, job), round_views.undone(session, name)
+    fleet_size, is_undone = _fleet_size(session, job), jumps.undone(session, job)
     lacking = left_out.of(session, job, progress.heard_until) if recent else left_out.LeftOut({}, 0)
     kept, evaluation = sorted(queries.kept_models(session, job)), scores.latest(session, job)
     trained, promoted = (
@@ -160,7 +154,7 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
     return JobView(
         **dict(_summary(progress, job, recent)),
         spec=spec.model_copy(update={"rounds": job.spec["rounds"]}),
-        spent=spent_by(session, name),
+        spent=spending.of_job(session, job),
         participation=selection.participation(asked.all(), fleet_size),
         task_code=task_versions.of_job(job),
         evaluation=evaluation,
@@ -173,8 +167,10 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
         labels_unchecked=quarantine.why_unchecked(session, job) if recent else None,
         advice=model_views.troubles_of(session, job)
         + conditions.advice(job)
+        + publication_views.advice(progress.reading, job)
         + _advice(session, job, trained, fleet_size),
         kept_rounds=kept,
+        thinned_rounds=job.thinned_to,
         undone_rounds=sorted(filter(is_undone, {*kept, promoted.round if promoted else 0})),
         promoted=promoted,
         judged=model_views.judged_of(session, job),

@@ -1,19 +1,20 @@
 """The operator's view of rounds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import select as select_columns
-from sqlmodel import Session, case, col, func, select
-from sqlmodel.sql.expression import SelectOfScalar
+from sqlmodel import Session, case, col, select
 
 from emberfl_aggregator.decisions import lanes
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Aggregator, moment
+from emberfl_aggregator.service.rounds import jumps
 from emberfl_aggregator.service.views.progress import Progress
+from emberfl_aggregator.store import round_archive
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
@@ -34,22 +35,15 @@ _IN_TROUBLE_FIRST = case(
 )
 
 
-def undone(session: Session, job: str) -> Callable[[int], bool]:
-    """Says of a round whether the job's model no longer descends from it."""
-    back_to = func.coalesce(RoundRow.rolled_back_to, RoundRow.started_from)
-    rollbacks = select(RoundRow.number, back_to).where(RoundRow.job == job, back_to.is_not(None))
-    gaps: list[range] = []
-    for number, restored in session.exec(rollbacks.order_by(col(RoundRow.number).desc())):
-        if not any(number in gap for gap in gaps):
-            gaps.append(range((restored or 0) + 1, number))
-    return lambda number: any(number in gap for gap in gaps)
-
-
-def history(session: Session, job: str, closed: SelectOfScalar[RoundRow]) -> list[RoundFigures]:
-    is_undone = undone(session, job)
+def history(session: Session, job: JobRow, numbers: Sequence[int]) -> list[RoundFigures]:
+    """Of those that are closed, oldest first."""
+    is_undone, number = jumps.undone(session, job), col(RoundRow.number)
+    thinned = round_archive.read(session, job.name, [n for n in numbers if 0 < n <= job.thinned_to])
+    whole = select(RoundRow).where(RoundRow.job == job.name, number.in_(numbers))
     return [
         RoundFigures(**_figures(row, row.closed_at), undone=is_undone(row.number))
-        for row in session.connection().execute(closed)
+        for row in sorted([*thinned, *session.connection().execute(whole)], key=lambda r: r.number)
+        if row.state == "closed"
     ]
 
 
@@ -73,7 +67,7 @@ def round_views(progress: Progress, job: JobRow, rows: Sequence[RoundRow]) -> li
         columns.where(col(AssignmentRow.counted_in).between(*numbers), counted_later)
     ):
         late[a.counted_in].append(a)
-    is_undone = undone(session, job.name)
+    is_undone = jumps.undone(session, job)
     return [
         _round_view(
             row,
@@ -89,8 +83,11 @@ def show_round(
     aggregator: Aggregator, name: str, number: int, window: paging.Window
 ) -> RoundDetail:
     with aggregator.database.read() as session:
+        job = queries.job_named(session, name)
+        if 0 < number <= job.thinned_to:
+            return _thinned_round(session, job, number)
         progress, row = Progress(aggregator, session), queries.round_numbered(session, name, number)
-        job, is_open = queries.job_named(session, name), row.state == "open"
+        is_open = row.state == "open"
         shown, total = _page_of_work(session, row, window)
         views = [assignment_view(progress, assignment) for assignment in shown]
         clock, end = progress.clock_of(job, row), row.closed_at or progress.now
@@ -135,6 +132,26 @@ def assignment_view(progress: Progress, assignment: AssignmentRow) -> Assignment
         crashes=moments.count("crash"),
         problem=None if lanes.is_called_off(assignment) else assignment.problem,
         note=_note(assignment) or None,
+    )
+
+
+def _thinned_round(session: Session, job: JobRow, number: int) -> RoundDetail:
+    (row,) = round_archive.read(session, job.name, [number])
+    figures = _figures(row, row.closed_at) | {"undone": jumps.undone(session, job)(number)}
+    counts = {"updates": row.updates, "missed": row.missed}
+    return RoundDetail(
+        **dict(_round_view(row, [], [], figures)) | counts,
+        job=job.name,
+        kind=row.kind,
+        state=row.state,
+        cohort=row.cohort,
+        quorum=row.quorum,
+        seconds_left=None,
+        assignments=paging.Window().page([], 0),
+        timeline=Timeline(
+            round=number, seconds=figures["seconds"], deadline=row.deadline, lanes=[]
+        ),
+        thinned=True,
     )
 
 

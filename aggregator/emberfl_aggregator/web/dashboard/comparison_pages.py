@@ -33,7 +33,7 @@ def comparison_page(
     names = [name for name in (job, other) if name]
     jobs = [job_views.show_job(aggregator, name, limit=0) for name in names]
     histories = {
-        name: job_views.thinned_history(aggregator, name, plots.CURVE_POINTS) for name in names
+        name: job_views.sampled_history(aggregator, name, plots.CURVE_POINTS) for name in names
     }
     return render(
         request,

@@ -47,7 +47,7 @@ def job_page(request: Request, aggregator: Service, name: Name, offset: Offset =
         job=job,
         current=current,
         timeline=current and plots.timeline(current.timeline),
-        curves=plots.curves(job_views.thinned_history(aggregator, name, plots.CURVE_POINTS)),
+        curves=plots.curves(job_views.sampled_history(aggregator, name, plots.CURVE_POINTS)),
         window=window,
         page=job_views.history(aggregator, name, window, newest_first=True),
     )
