@@ -41,7 +41,8 @@ def names_in(
     """A job's classes, in the order of its head's rows, if it names them."""
     columns = {name: Column.model_validate(column) for name, column in (statistics or {}).items()}
     of_head = next((column.classes for column in columns.values() if column.of_head), None)
-    listed = fleet_params.completed(task, params, columns).get(CLASSES, of_head)
+    filled = params if CLASSES in params else fleet_params.completed(task, params, columns)
+    listed = filled.get(CLASSES, of_head)
     if not isinstance(listed, list) or not all(isinstance(name, str | int) for name in listed):
         return None
     names = [str(name) for name in listed]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tomli
 
-from emberfl_shared.statistics import counting
-from emberfl_shared.tensors import to_safetensors
+from emberfl_shared.statistics import counting, model_notes
+from emberfl_shared.tensors import safetensors_chunks, to_safetensors
 from tests.aggregator.test_statistics_rounds import describe, join
 from tests.support.fleet import wait_for
 from tests.support.scripted import ok, weights
@@ -76,6 +76,24 @@ def test_an_export_without_the_devices_own_tensors_says_so(served, tmp_path):
         ok(served.call("POST", f"/jobs/{name}/cancel"))
     told = answered(served, lambda a: a.initialize(weights(), {}), "evaluate", file, status=1)
     assert "emberfl evaluate JOB" in told
+
+
+def test_an_export_keeps_params_secret_and_is_scored_with_them(served, tmp_path):
+    join(served, "a")
+    file, params = tmp_path / "model.safetensors", {"token": "hush", "classes": ["x", "y"]}
+    served.start(params=params)
+    served.emberfl("job", "export", "job", "-o", file)
+    ok(served.call("POST", "/jobs/job/cancel"))
+    assert b"hush" not in file.read_bytes()
+
+    def build(device):
+        assert device.assignment().recipe.params == params
+        ok(device.initialize(weights() | {"head": np.zeros(2, np.float32)}, {}))
+
+    assert "lacks the tensor" in answered(served, build, "evaluate", file, status=1)
+    notes = model_notes.metadata("task", {"token": "another"}, None)
+    file.write_bytes(b"".join(safetensors_chunks(weights(), notes)))
+    assert "--like" in served.emberfl("evaluate", file, status=1).output
 
 
 def test_a_job_can_be_looked_at_in_its_round_of_statistics(served):

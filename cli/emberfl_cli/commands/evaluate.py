@@ -77,6 +77,8 @@ def _of_file(client: Client, path: Path, given: dict[str, Any]) -> dict[str, Any
             "yellow",
         )
     settings = ({"task": notes.task, "params": notes.params} if notes else {}) | given
+    if notes and notes.params_digest and "params" not in given:
+        settings["params"] = _params_of(client, notes, path)
     if "task" not in settings:
         offered = sorted({t for d in client.devices() if d.state != "revoked" for t in d.tasks})
         if len(offered) != 1:
@@ -84,3 +86,13 @@ def _of_file(client: Client, path: Path, given: dict[str, Any]) -> dict[str, Any
             raise EmberError(f"{path} does not say what its task is; give --task, {choice}")
         settings["task"] = offered[0]
     return settings | {"initial_weights": str(path.absolute())}
+
+
+def _params_of(client: Client, notes: model_notes.ModelNotes, path: Path) -> dict[str, Any]:
+    """With only some of them, a task might fall back on its defaults and score another model."""
+    for job in client.jobs():
+        if job.task == notes.task:
+            params = client.job_status(job.name).spec.params
+            if model_notes.digest_of(params) == notes.params_digest:
+                return params
+    raise EmberError(f"{path} needs [params] that no job here has; give --like with its job.toml")

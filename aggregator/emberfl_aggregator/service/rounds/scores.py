@@ -8,6 +8,7 @@ from emberfl_aggregator.decisions import scoring
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, ScoresRow
+from emberfl_shared import class_rows
 from emberfl_shared.views.scores import Scores
 from emberfl_shared.wire.protocol import Evaluation
 
@@ -52,7 +53,10 @@ def drop_sums(assignment: AssignmentRow) -> None:
 
 def latest(session: Session, job: JobRow) -> Scores | None:
     row = session.get(ScoresRow, job.name)
-    return Scores.model_validate(row.scores) if row else None
+    if row is None:
+        return None
+    classes = class_rows.names_in(job.task, job.spec["params"], job.statistics)
+    return Scores.model_validate(row.scores | {"classes": classes})
 
 
 def _quarantined_in(session: Session, row: RoundRow) -> Sequence[AssignmentRow]:
