@@ -132,6 +132,7 @@ def test_a_job_that_has_stalled_or_failed_on_the_bug_goes_on(server, error):
     assert [round_["task_version"] for round_ in server.job()["rounds"]] == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_a_refusal_is_shown_and_tried_again_after_a_restart_or_a_repeat(server):
     (device,) = fleet(server, "a")
     ok(publish(server, "2"))
@@ -155,6 +156,7 @@ def test_no_code_reaches_a_device_that_does_not_trust_its_key(server):
     assert ok(trusting.call("GET", f"/publications/{sha256}")).content == signed("2")[1]
 
 
+@pytest.mark.slow
 def test_versions_only_rise_and_what_was_not_signed_is_refused(server):
     fleet(server, "a")
     assert "a has other code as version 1" in publish(server, "1", digest="fixed").text

@@ -97,6 +97,7 @@ def test_a_task_that_cannot_travel_is_refused_with_the_cause(folder, name, conte
         task_archive.gather(f"{folder}:Mine")
 
 
+@pytest.mark.slow
 def test_publishing_says_who_lacks_it_and_leaves_the_key_here(served, folder):
     served.join("wary")
     write_key(key := folder / "key")

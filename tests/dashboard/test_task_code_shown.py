@@ -1,7 +1,10 @@
+import pytest
+
 from tests.aggregator.test_publications import fleet, publish, take
 from tests.support.scripted import ok
 
 
+@pytest.mark.slow
 def test_the_page_says_who_has_a_version_and_who_refused_it(server, operator):
     assert "Nothing is published" in operator.read("tasks").text
     a, b, _ = fleet(server)

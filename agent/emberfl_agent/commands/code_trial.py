@@ -62,7 +62,9 @@ async def take_a_step(request: Try) -> Tried | Failed:
         return Failed(error=error.kind, detail=error.detail)
     finally:
         await trial.supervisor.close()
-    code = TaskCode(version=task.version, digest=task.digest, needs=tuple(task.needs))
+    code = TaskCode(
+        version=task.version, digest=task.digest, needs=tuple(task.needs), validates=task.validates
+    )
     return Tried(code=code, layout_sha256=layout)
 
 

@@ -69,6 +69,7 @@ def inspected(source: str) -> Inspected:
         origin=loaded.origin,
         needs=loaded.needs,
         hooks=hooks.declared(task),
+        validates=task.validation_dataset is not Task.validation_dataset,
     )
 
 

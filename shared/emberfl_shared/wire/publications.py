@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 from emberfl_shared.fields import Label, Message, Name, Sha256
 
 VERSION_PATTERN = r"^[0-9]{1,18}(\.[0-9]{1,18}){0,5}$"
-KEY_PATTERN = r"^(ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp(256|384|521)) [A-Za-z0-9+/]{40,3000}={0,2}$"
+KEY_PATTERN = r"^(ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp(256|384|521)) [A-Za-z0-9+/]+={0,2}$"
 MOST_TRUSTED, MOST_KEPT = 20, 10  # keys on a device, and its earlier versions of one task
 TRUSTS = "trusts."  # With a key's id, this is one of an agent's capabilities.
 
@@ -35,7 +35,9 @@ def _blob_of(key: str) -> bytes:
 
 Version = Annotated[str, Field(pattern=VERSION_PATTERN)]
 # As in a .pub file, without the comment.
-SshKey = Annotated[str, Field(pattern=KEY_PATTERN), AfterValidator(lambda k: _blob_of(k) and k)]
+SshKey = Annotated[
+    str, Field(pattern=KEY_PATTERN, max_length=3000), AfterValidator(lambda k: _blob_of(k) and k)
+]
 
 
 def rank(version: str | None) -> tuple[int, ...]:
