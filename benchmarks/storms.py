@@ -3,6 +3,7 @@
     python -m benchmarks.storms machine --count 10000
     python -m benchmarks.storms service --count 150
     python -m benchmarks.storms masked --count 50
+    python -m benchmarks.storms repeating --count 50
     python -m benchmarks.storms service --first 17 --count 1 --trace
 
 The service's stores are SQLite and a folder, or those of `tests.support.servers` if it runs under
@@ -21,13 +22,21 @@ from pathlib import Path
 from emberfl_aggregator.store.stores import Stores, StoreUrls
 from tests.proof.machine_storm import MachineStorm
 from tests.proof.masked_storm import MaskedStorm
+from tests.proof.repeating_storm import RepeatingMaskedStorm, RepeatingStorm
 from tests.proof.service_storm import ServiceStorm
 from tests.support.servers import chosen_urls
+
+ON_THE_SERVICE = {
+    "service": ServiceStorm,
+    "masked": MaskedStorm,
+    "repeating": RepeatingStorm,
+    "repeating-masked": RepeatingMaskedStorm,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("on", choices=["machine", "service", "masked"])
+    parser.add_argument("on", choices=["machine", *ON_THE_SERVICE])
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--trace", action="store_true", help="print all that happens")
@@ -36,7 +45,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         make = MachineStorm
         if options.on != "machine":
-            kind = MaskedStorm if options.on == "masked" else ServiceStorm
+            kind = ON_THE_SERVICE[options.on]
             make = partial(kind, stores=Stores(StoreUrls(Path(scratch), **chosen_urls())))
         for seed in range(options.first, options.first + options.count):
             storm = make(seed)

@@ -1,13 +1,15 @@
 """A nightly job on the real service, database and blob store, with a moved clock.
 
 Devices are scripted, and call the service's functions in place of its HTTP routes. They lose power
-at work, and the aggregator crashes in runs and is down for hours or days.
+at work, and the aggregator crashes in runs and is down for hours or days. The job has a gate,
+which about two runs in three pass. Devices do not fetch what is promoted.
 """
 
 import hashlib
 import random
 from collections import Counter
 from datetime import datetime, time, timedelta
+from unittest import mock
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -17,7 +19,7 @@ from emberfl_aggregator.service.access import credentials
 from emberfl_aggregator.service.actions import Actor
 from emberfl_aggregator.service.context import Aggregator, Heartbeats
 from emberfl_aggregator.service.devices import check_ins, enrolment
-from emberfl_aggregator.service.jobs import job_actions
+from emberfl_aggregator.service.jobs import job_actions, model_files
 from emberfl_aggregator.service.refusals import OverError
 from emberfl_aggregator.service.rounds import deliveries
 from emberfl_aggregator.service.transfers import downloads, uploads
@@ -29,6 +31,7 @@ from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views import TokenRequest
 from emberfl_shared.wire.protocol import CheckIn, Enrolment, Result, Telemetry
 from emberfl_shared.wire.trust import JoinToken, Trust, hash_secret
+from tests.support.masked_fleet import CAPABLE
 
 JOB, ZONE = "nightly", ZoneInfo("Europe/Berlin")
 EVERY = f"30 2 * * * {ZONE}"  # Clocks skip that time in March, and show it twice in October.
@@ -41,7 +44,7 @@ def due_on(day):
 
 
 class NightlyFleet:
-    def __init__(self, folder, first_day, *, devices, cohort, rounds, mishaps=0.05, **settings):
+    def __init__(self, folder, first_day, *, devices, cohort, rounds, mishaps=0.05):
         """`mishaps` is the chance of a cut in an assignment, and of a crash in a round."""
         self.folder, self.day, self.rounds, self._mishaps = folder, first_day, rounds, mishaps
         self.random, self.seen, self.now = random.Random(0), Counter(), due_on(first_day)
@@ -56,7 +59,8 @@ class NightlyFleet:
             enrolment.enrol(self.aggregator, Enrolment(join_secret=secret, **details))
         self._check_in(self._boots)
         plan = {"rounds": rounds, "devices_per_round": cohort, "deadline": 30, "every": EVERY}
-        job_actions.submit(self.aggregator, "o", JobSpec(name=JOB, task="task", **plan | settings))
+        plan["promote"] = {"name": "bearings", "if_better": "accuracy"}
+        job_actions.submit(self.aggregator, "o", JobSpec(name=JOB, task="task", **plan))
 
     def close(self):
         self.aggregator.database.close()
@@ -98,6 +102,7 @@ class NightlyFleet:
         return not job.resting
 
     def _run(self):
+        self._gain = self.random.choice([0.05, 0.05, -0.05])
         for tick in range(1, 1000):
             with self.aggregator.database.read() as session:
                 asked = {work.device for work in queries.undecided_in(session, JOB)}
@@ -110,8 +115,11 @@ class NightlyFleet:
                 self._restart()
             background.sweep(self.aggregator)
             background.do_chores(self.aggregator, collect=False)
-            if self._job().resting:
-                background.do_chores(self.aggregator)
+            if (job := self._job()).resting:
+                # A blob's age goes by the machine's clock, which has not moved on by a day.
+                with mock.patch.object(model_files, "INBOX_SECONDS", 0):
+                    background.do_chores(self.aggregator)
+                self.seen["rejected" if job.restart_model else "promoted"] += 1
                 self.runs += 1
                 return
         raise AssertionError(f"the run of {self.day} does not end")
@@ -143,6 +151,8 @@ class NightlyFleet:
                 CheckIn(
                     run=f"run-{self._boots[name]}",
                     tasks=["task"],
+                    capabilities=None if self.runs else CAPABLE,
+                    capabilities_digest=CAPABLE.digest(),
                     telemetry=Telemetry(power_cuts=self._boots[name]),
                 ),
             )
@@ -156,7 +166,10 @@ class NightlyFleet:
             self._boots[name] += 1
             self._dark_until[name] = self.now + self.random.choice([5, 5, 15, 30 * HOUR])
             return
-        result = {"evaluation": {"samples": 40, "metrics": {"accuracy": self.random.random()}}}
+        usual = self.random.uniform(0.75, 0.85)
+        result = {"evaluation": {"samples": 200, "metrics": {"accuracy": usual + self._gain}}}
+        if assignment.rival:
+            result["rival"] = {"samples": 200, "metrics": {"accuracy": usual}}
         try:
             if assignment.kind == "initialize":
                 layout = {"w": {"dtype": "float32", "shape": [WEIGHTS], "role": "parameter"}}
