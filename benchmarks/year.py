@@ -16,10 +16,12 @@ import time
 from contextlib import closing
 from datetime import date, datetime
 from pathlib import Path
+from unittest import mock
 
 import click
 from sqlalchemy import Engine, event
 
+from emberfl_aggregator.decisions.kinds import evaluate
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.views import job_views
 from emberfl_aggregator.store.stores import DATABASE_FILE
@@ -95,13 +97,15 @@ def print_row(cells: list[str]) -> None:
 @click.option("--cohort", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=2, show_default=True, help="A night.")
 @click.option("--month", type=click.IntRange(1), default=30, help="Nights from row to row.")
-def main(nights: int, first: datetime, devices: int, cohort: int, rounds: int, month: int) -> None:
+@click.option("--scoring", default=evaluate.MOST_SCORED, help="The most devices that score a run.")
+def main(nights: int, first: datetime, month: int, scoring: int, **plan: int) -> None:
     print_row(list(COLUMNS))
     print_row(["---"] * len(COLUMNS))
-    draw, sizes, plan = random.Random(0), [], {"devices": devices, "cohort": cohort}
+    draw, sizes = random.Random(0), []
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(NightlyFleet(Path(folder), first.date(), rounds=rounds, **plan)) as fleet,
+        closing(NightlyFleet(Path(folder), first.date(), **plan)) as fleet,
+        mock.patch.object(evaluate, "MOST_SCORED", scoring),
     ):
         for night in range(1, nights + 1):
             has_outage = draw.random() < 0.05 and fleet.down_until < fleet.now

@@ -16,6 +16,9 @@ name = "nightly"
 task = "personal"
 rounds = 2
 steps = 10
+batch_size = 8
+devices_per_round = 2
+reproducible = true
 every = "0 2 29 2 * Europe/Berlin"
 """
 
@@ -24,12 +27,13 @@ def test_runs_and_further_rounds_give_the_model_of_one_long_job(tmp_path):
     """With local tensors, which must last through the rests."""
     with Fleet(tmp_path) as fleet:
         a, _, client = add(fleet, "a"), add(fleet, "b"), fleet.client
-        (tmp_path / "job.toml").write_text(JOB + "batch_size = 8\nreproducible = true\n")
-        submitted = CliRunner(
-            env={"EMBERFL_PROFILE": str(fleet.aggregator.state / "operator.json")}
-        ).invoke(main, ["job", "submit", str(tmp_path / "job.toml"), "--wait", "--json"])
+        (tmp_path / "job.toml").write_text(JOB)
+        submitted = CliRunner(env={"EMBERFL_PROFILE": str(fleet.aggregator.state)}).invoke(
+            main, ["job", "submit", str(tmp_path / "job.toml"), "--wait", "--json"]
+        )
+        assert submitted.exit_code == 0, submitted.output
         first = json.loads(submitted.stdout)
-        assert (submitted.exit_code, first["status"], first["rounds_done"]) == (0, "resting", 2)
+        assert (first["status"], first["rounds_done"]) == ("resting", 2)
 
         a.cut()
         client.update_job("nightly", JobChange(every="1s"))

@@ -1,20 +1,18 @@
 """Starts a job training again: at the times of `every`, or when it is given more rounds."""
 
-from sqlmodel import col, delete, select, update
+from sqlmodel import col, select, update
 
 from emberfl_aggregator.decisions import run_times
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.rounds import round_clock
+from emberfl_aggregator.service.rounds import assignments, round_clock
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     JobRow,
     ParticipantRow,
     RoundRow,
-    SegmentRow,
-    UploadRow,
 )
 
 # A plan that was made this far in the future shows that the clock was wrong, and has been mended.
@@ -75,11 +73,5 @@ def _fold_evaluation(tx: Transaction, job: JobRow, last: RoundRow) -> None:
         if row.joules:
             last.joules = (last.joules or 0) + row.joules
         session.delete(row)
-    theirs = (col(AssignmentRow.job) == job.name, col(AssignmentRow.round) > last.number)
-    ids = select(AssignmentRow.id).where(*theirs)
-    if job.base_sender and job.base_sender in session.exec(ids).all():
-        job.base_sender = None
-    for table in (SegmentRow, UploadRow):
-        session.exec(delete(table).where(col(table.assignment).in_(ids)))
-    session.exec(delete(AssignmentRow).where(*theirs))
+    assignments.forget(tx, job, col(AssignmentRow.round) > last.number)
     session.flush()
