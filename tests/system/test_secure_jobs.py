@@ -171,3 +171,17 @@ def test_another_fleet_makes_the_same_bytes_through_cuts_of_every_party(calm, fl
     assert [r.model_sha256 for r in stormy.rounds] == [r.model_sha256 for r in calm.secure.rounds]
     assert stormy.metrics == calm.secure.metrics
     assert not events(fleet.aggregator, "round_dropped")
+
+
+@pytest.mark.long
+def test_an_awkward_model_and_a_slow_device_are_learned_with_default_settings(fleet):
+    for name, count in SAMPLES.items():
+        fleet.add(name, "Awkward", samples=count)
+    fleet.add("slow", "Awkward", environment={"TASK_SLOWDOWN": "100"})
+    add_key_holder(fleet)
+    settings = {"rounds": 3, "devices_per_round": 10, "params": {"step_seconds": 0.002}}
+    fleet.submit(task="awkward", **settings, **SECURE)
+    job = fleet.finish()
+    assert [round_.delivered for round_ in job.rounds] == [[*SAMPLES, "slow"]] * 3
+    assert job.rounds[-1].loss < job.rounds[0].loss
+    assert job.metrics["accuracy"] > 0.8

@@ -190,6 +190,7 @@ def _deliver(
         assignment.summary = summary and summary.model_dump()
         job = tx.session.get_one(JobRow, assignment.job)
         conditions.hear_training(device, job, result.concerns)
+        conditions.hear_loss(tx, assignment, result.concerns)
         assignment.step = planning.record_steps(tx, assignment, participant, result.steps)
         if assignment.start is None:  # It had finished before it said that it had begun.
             began = tx.now - assignment.step * (result.step_seconds or 0)

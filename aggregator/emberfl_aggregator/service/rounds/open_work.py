@@ -46,7 +46,8 @@ _WORK = (
 
 
 def due(session: Session, row: RoundRow) -> Iterator[waiting.Work]:
-    made_by = col(AssignmentRow.round) <= row.due_from
+    # `+ 0` keeps SQLite to the index of states.
+    made_by = col(AssignmentRow.round) + 0 <= row.due_from
     return _work(session, _WORK.where(col(AssignmentRow.job) == row.job, made_by))
 
 
