@@ -15,6 +15,7 @@ from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.fault_counts import Faults, this_boot
 from emberfl_agent.daemon.job_states import JobStates
 from emberfl_agent.daemon.key_holding import KeyHolding, SumOfMasks
+from emberfl_agent.daemon.leftovers import Leftovers
 from emberfl_agent.daemon.net.link import LONGEST_BACKOFF, Link, RefusedError
 from emberfl_agent.daemon.net.newer_orders import ReceivedOrders
 from emberfl_agent.daemon.net.transfers import Transfers
@@ -107,6 +108,7 @@ class Agent:
         self._home, self._key_holding = home, key_holding
         self._promotions = Promotions(device, ModelFiles(home.models, home.path))
         self._base_sender = BaseSender(device)
+        self._leftovers = Leftovers(device, home.state)
         self._run_id = secrets.token_hex(6)
         self._orders: Orders | None = None
         self._wanted: AssignmentRunner | None = None
@@ -130,6 +132,7 @@ class Agent:
         loops.append(asyncio.create_task(self._promotions.run()))
         loops.append(asyncio.create_task(self._device.job_states.run()))
         loops.append(asyncio.create_task(self._base_sender.run()))
+        loops.append(asyncio.create_task(self._leftovers.run()))
         loops.append(asyncio.create_task(self._key_holding.run()))
         loops.append(asyncio.create_task(self._code.run()))
         loops.append(asyncio.create_task(keep_probing(self._device, self._is_idle)))
@@ -276,6 +279,7 @@ class Agent:
         link.learn([*orders.addresses, *self._joined_at])
         self._learned.update(addresses=link.addresses)
         self._base_sender.hear(orders.send_base)
+        self._leftovers.hear(orders)
         self._code.hear(orders)
         if self._orders and self._orders.job_running and not orders.job_running:
             self._device.job_states.sweep_soon()

@@ -131,6 +131,13 @@ class Spool:
             if path.name[:64] not in kept or path.is_dir():
                 _remove(path)
 
+    def drop_models(self, bases: Collection[str]) -> None:
+        """All but the bases, and these too."""
+        kept = set(self.bases()).difference(bases)
+        for path in self.path.glob("models/*"):
+            if path.name[:64] not in kept:
+                _remove(path)
+
     def drop_unfinished(self) -> None:
         """Remove what a cut left half written. Only safe while no trainer runs."""
         for path in self.path.rglob(f"{UNFINISHED_PREFIX}*"):

@@ -5,7 +5,7 @@ A change here needs a migration in `migrations/versions`; a test compares the tw
 
 from typing import Any, ClassVar, Literal
 
-from sqlalchemy import JSON, BigInteger, Index, String, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, Index, String, UniqueConstraint, text
 from sqlmodel import Field, SQLModel
 
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState, RoundState
@@ -349,7 +349,8 @@ class AssignmentRow(SQLModel, table=True):
         UniqueConstraint("job", "round", "device", "attempt"),
         Index(None, "device", "assigned_at"),
         Index(None, "device", "state"),
-        Index(None, "job", "device", "counted_in"),
+        # Partial, or SQLite would go through all of a device's past to find its open work.
+        Index(None, "device", "job", "counted_in", sqlite_where=text("counted_in IS NOT NULL")),
         Index(None, "job", "counted_in"),
         Index(None, "job", "state"),
     )

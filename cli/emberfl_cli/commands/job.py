@@ -158,6 +158,21 @@ def cancel(name: str, yes: bool, seen: int | None, as_json: bool) -> None:
 
 @job.command()
 @job_argument
+@yes_option
+@seen_option
+@json_option
+def delete(name: str, yes: bool, seen: int | None, as_json: bool) -> None:
+    """Delete a job that has ended, with its history and models. Promoted models stay."""
+    client = connect()
+    seen = confirm(client, lambda: f"Delete {name!r}? This cannot be undone.", yes, seen)
+    client.delete_job(name, seen=seen)
+    if as_json:
+        return print_json({"deleted": name})
+    return click.echo(f"Deleted {name}.", err=True)
+
+
+@job.command()
+@job_argument
 @click.option("--rounds", metavar="N", help="In all, or in each run of a repeating job.")
 @click.option("--every", metavar="TIME|CRON", help='Such as 24h, or "0 2 * * * Europe/Berlin".')
 @click.option("--devices-per-round", metavar="N|SHARE", help="Such as 10 or 60%.")

@@ -29,6 +29,7 @@ def listing(jobs: Iterable[JobSummary]) -> list[str]:
 def detail(job: JobView) -> list[str]:
     kept, shown = job.kept_rounds, job.rounds[-SHOWN_ROUNDS:]
     refusals = privacy.refusals(job)
+    thinned = f"rounds 1 to {job.thinned_rounds:,} keep only their figures; see `job history`"
     lines = facts(
         [
             ("Job", f"{job.name} (task {versioned(job.task, job.task_code)})"),
@@ -48,6 +49,7 @@ def detail(job: JobView) -> list[str]:
             ("Labels", job.labels_unchecked and f"unchecked: {job.labels_unchecked}"),
             *spending(job.spent),
             ("Devices", _participation(job.participation)),
+            ("Thinned", thinned if job.thinned_rounds else None),
             ("Kept models", f"rounds {kept[0]} to {kept[-1]}" if kept else None),
             *_promoted(job),
             *(("Advice", Tinted(tip, "yellow")) for tip in job.advice),

@@ -51,6 +51,8 @@ def submit(aggregator: Aggregator, actor: str, spec: JobSpec) -> bool:
     with aggregator.transaction() as tx:
         if _already_submitted(tx.session, spec):
             return False
+        if source := start.get("carried_from"):  # It may have been deleted meanwhile.
+            queries.job_named(tx.session, source["job"])
         job = JobRow(
             name=spec.name,
             task=spec.task,
@@ -144,7 +146,7 @@ def roll_back(aggregator: Aggregator, actor: Actor, name: str, number: int) -> N
         closed = select(RoundRow.rolled_back_to).where(
             RoundRow.job == name, RoundRow.state == "closed"
         )
-        if tx.session.exec(closed.order_by(col(RoundRow.number).desc())).first() == number:
+        if tx.session.exec(closed.order_by(col(RoundRow.number).desc()).limit(1)).first() == number:
             raise UnchangedError(f"{story} already, and no round has closed since")
         model = model_files.kept_model(tx.session, job, number)[1]
         why = f"the operator rolled the job back to round {number}"
@@ -227,6 +229,8 @@ def _already_submitted(session: Session, spec: JobSpec) -> bool:
     job = session.get(JobRow, spec.name)
     if job is None:
         return False
+    if job.deleted:
+        raise ConflictError(f"the earlier job {spec.name!r} is still being deleted; try again soon")
     if job.state in ("cancelled", "failed") or JobSpec(**job.submitted_spec) != spec:
         raise ConflictError(f"a {job.state} job is already named {spec.name!r}; choose a new name")
     return True

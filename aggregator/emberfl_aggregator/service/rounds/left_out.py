@@ -13,6 +13,9 @@ from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, Pa
 from emberfl_shared.wire.protocol import PAUSE_MEANINGS, TaskCode
 
 MOST_NAMED, MOST_IN_A_SENTENCE = 100, 3
+TELLING_ROUNDS = 10  # up to a device's last turn, in which a failure explains its absence
+FEW_TURNS = "it has had few turns"
+NO_TURN = "it has not had a turn; more rounds or devices_per_round give it one"
 
 
 class LeftOut(NamedTuple):
@@ -48,16 +51,26 @@ def find(session: Session, job: JobRow, now: float) -> LeftOut:
     lacking = queries.eligible_for(job).where(name.not_in(in_model))
     first = session.exec(lacking.order_by(name.not_in(taking_part), name).limit(MOST_NAMED)).all()
     devices = queries.devices_named(session, first)
-    theirs = (AssignmentRow.job == job.name, col(AssignmentRow.device).in_(first))
-    training = select(AssignmentRow).where(
-        *theirs, col(AssignmentRow.round).between(1, queries.last_round_of(job))
+    lately = [col(ParticipantRow.last_round) - back for back in range(TELLING_ROUNDS)]
+    training = (
+        select(AssignmentRow)
+        .join(ParticipantRow, col(ParticipantRow.device) == AssignmentRow.device)
+        .where(ParticipantRow.job == job.name, col(ParticipantRow.device).in_(first))
+        .where(AssignmentRow.job == job.name, col(AssignmentRow.round).in_(lately))
+        .where(col(AssignmentRow.round) + 0 > 0)  # `+ 0` keeps SQLite from scanning the rounds.
     )
     telling_last = (col(AssignmentRow.state) == "failed", col(AssignmentRow.assigned_at))
     latest = {a.device: a for a in session.exec(training.order_by(*telling_last))}
     parts = select(ParticipantRow).where(ParticipantRow.job == job.name)
     needs = needs_of(queries.spec_of(job), job.task_needs)
-    reasons = {n: _why(job, needs, devices[n], latest.get(n), now) for n in first}
-    for part in session.exec(parts.where(col(ParticipantRow.device).in_(first))):
+    known = session.exec(parts.where(col(ParticipantRow.device).in_(first))).all()
+    asked = {part.device for part in known if part.asked}
+    reasons = {
+        n: _why(job, needs, devices[n], latest.get(n), now)
+        or (FEW_TURNS if n in asked else NO_TURN)
+        for n in first
+    }
+    for part in known:
         if part.barred:
             reasons[part.device] = f"quarantined: {part.standing['reason']}"
         elif part.counted:
@@ -85,13 +98,11 @@ def why_away(device: DeviceRow, now: float) -> str | None:
 
 def _why(
     job: JobRow, needs: frozenset[str], device: DeviceRow, latest: AssignmentRow | None, now: float
-) -> str:
+) -> str | None:
     if unusable := why_unusable(job, needs, device):
         return unusable
     if latest and (cause := latest.remark or latest.problem):
         return cause
     if away := why_away(device, now):
         return away
-    if latest:
-        return "its update is on its way" if latest.state in UNDECIDED else "it has had few turns"
-    return "it has not had a turn; more rounds or devices_per_round give it one"
+    return "its update is on its way" if latest and latest.state in UNDECIDED else None

@@ -12,7 +12,14 @@ from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import events, queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import gate, model_files, promotions, publications, thinning
+from emberfl_aggregator.service.jobs import (
+    deletion,
+    gate,
+    model_files,
+    promotions,
+    publications,
+    thinning,
+)
 from emberfl_aggregator.service.rounds import unmasking
 from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder
@@ -21,9 +28,11 @@ from emberfl_shared.views import ENDED
 
 
 def collect(aggregator: Aggregator) -> None:
+    deletion.collect(aggregator)
     _collect_uploads(aggregator)
     _collect_models(aggregator)
     _collect_bases(aggregator)
+    _collect_without_job(aggregator)
     _collect_stale(aggregator, model_files.INBOX, ())
     _collect_stale(aggregator, PROMOTED, promotions.kept_hashes(aggregator))
     _collect_stale(aggregator, publications.ARCHIVES, publications.prune(aggregator))
@@ -72,6 +81,16 @@ def _collect_stale(aggregator: Aggregator, prefix: str, needed: Collection[str])
             aggregator.blobs.delete(f"{prefix}/{name}")
 
 
+def _collect_without_job(aggregator: Aggregator) -> None:
+    """Of a submission that was cut, or of a round that was being averaged as its job went."""
+    listed = set(aggregator.blobs.children(deletion.JOBS))
+    with aggregator.database.read() as session:
+        listed.difference_update(session.exec(select(JobRow.name)))
+    for name in listed:
+        for folder in deletion.folders_of(name):
+            _collect_stale(aggregator, folder, ())
+
+
 def _collect_uploads(aggregator: Aggregator) -> None:
     listed = {  # before the query, so that none is newer
         name: set(aggregator.uploads.tidy(name, methodcaller("children", uploads.UPLOADS)) or ())
@@ -109,7 +128,8 @@ def _delete_models(aggregator: Aggregator, name: str, listed: set[str], standsti
     Only what was listed beforehand goes, as a replica can lose that turn without noticing.
     """
     with aggregator.transaction() as tx:
-        job = tx.session.get_one(JobRow, name)
+        if (job := tx.session.get(JobRow, name)) is None or job.deleted:
+            return
         if queries.latest_round(tx.session, name).state != "averaging":
             folder = models_folder(name)
             unneeded = aggregator.models.unneeded(folder, *needed_models(tx.session, job))

@@ -137,7 +137,7 @@ def items(session: Session) -> list[Item]:
         for upload in session.exec(select(UploadRow))
         if upload.assignment in in_use
     ]
-    for job in session.exec(select(JobRow)).all():
+    for job in session.exec(select(JobRow).where(~col(JobRow.deleted))).all():
         for sha256 in sorted(garbage_collection.needed_models(session, job)[0]):
             title = f"the model {sha256[:12]} of job {job.name}"
             found.append(Item(title, _whole(model_key(job.name, sha256)), sha256))

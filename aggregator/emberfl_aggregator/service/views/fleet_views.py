@@ -139,7 +139,8 @@ def show_device(aggregator: Aggregator, name: str) -> DeviceDetail:
         )
         parts = select(ParticipantRow).where(
             col(ParticipantRow.device) == name,
-            col(ParticipantRow.job).in_(own.with_only_columns(col(AssignmentRow.job))),
+            (col(ParticipantRow.asked) > 0)
+            | own.where(col(AssignmentRow.job) == ParticipantRow.job).exists(),
         )
         return DeviceDetail(
             **dict(_views(session, [name], progress.heard_until)[0]),

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from emberfl_aggregator.service.jobs import job_actions, model_files, promoting
+from emberfl_aggregator.service.jobs import deletion, job_actions, model_files, promoting
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.views import job_views, round_views
 from emberfl_aggregator.web.callers import Service
@@ -85,6 +85,11 @@ def promote_model(aggregator: Service, actor: Operator, name: Name, form: Form) 
     fields = dict(form)
     kept = validate(KeptRound, {"round": fields.pop("round", None)})
     promoting.promote(aggregator, actor, name, kept.round, validate(Promote, fields))
+
+
+@router.post("/jobs/{name}/delete", status_code=204)
+def delete_job(aggregator: Service, actor: Operator, name: Name) -> None:
+    deletion.delete_job(aggregator, actor, name)
 
 
 @router.post("/jobs/{name}/{action}", status_code=204)

@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from emberfl_aggregator.decisions.planning.advice import advise
 from emberfl_aggregator.service.jobs import (
+    deletion,
     findings,
     initial_weights,
     job_actions,
@@ -88,7 +89,7 @@ def list_jobs(aggregator: Service, window: Paging) -> Page[JobSummary]:
 
 @router.get("/jobs/{name}", dependencies=TAGGED)
 def show_job(aggregator: Service, name: Name, after: Offset = 0, limit: Limit = 100) -> JobView:
-    """With up to `limit` of the closed rounds that are numbered above `after`."""
+    """With up to `limit` of the closed rounds that are numbered above `after`, and not thinned."""
     return job_views.show_job(aggregator, name, after, limit)
 
 
@@ -103,6 +104,13 @@ def update_job(aggregator: Service, actor: Acting, name: Name, change: JobChange
     with repeatable:
         job_actions.update(aggregator, actor, name, change)
     return job_views.show_job(aggregator, name, limit=0)
+
+
+@router.delete("/jobs/{name}", status_code=204)
+def delete_job(aggregator: Service, actor: Acting, name: Name) -> None:
+    """One that has ended, with its history and models. Promoted models and the audit trail stay."""
+    with repeatable:
+        deletion.delete_job(aggregator, actor, name)
 
 
 @router.post("/jobs/{name}/rollback")

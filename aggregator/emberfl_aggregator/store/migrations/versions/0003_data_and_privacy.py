@@ -101,13 +101,18 @@ def upgrade() -> None:
         )
     for table, *columns in (
         ("assignments", "device", "assigned_at"),
-        ("assignments", "job", "device", "counted_in"),
         ("inheritances", "device"),
         ("rounds", "job", "deadline"),
         ("rounds", "job", "rolled_back_to"),
         ("rounds", "job", "started_from"),
     ):
         op.create_index(op.f("_".join(["ix", table, *columns])), table, columns)
+    op.create_index(
+        op.f("ix_assignments_device_job_counted_in"),
+        "assignments",
+        ["device", "job", "counted_in"],
+        sqlite_where=sa.text("counted_in IS NOT NULL"),
+    )
 
 
 def _name_the_promotions() -> None:

@@ -152,6 +152,8 @@ async function steer(form) {
   const failed = !(status < 300);
   if (status === 201) {
     showToken(page);
+  } else if (!failed && form.dataset.then) {
+    location.replace(form.dataset.then);
   } else if (failed && dialog && status !== 412) {
     dialog.querySelector(".refusal").textContent = words;
     form.ariaBusy = null;
