@@ -31,8 +31,20 @@ def test_only_a_sound_download_replaces_a_model_and_never_in_place(files):
         assert files.place(second)
         assert in_use.read() == b"model 1"
     assert files.held() == [second]
-    files.path(second).write_bytes(b"model 3")  # as after a cut between the model and its note
+    files.path(second).write_bytes(b"model 3")
     assert files.held() == []
+
+
+def test_a_model_whose_note_a_cut_held_up_is_known_and_can_be_removed(files, tmp_path):
+    folder = tmp_path / "models"
+    assert files.place(promotion := arrive(files, 1))
+    (folder / "job.json").rename(folder / ".incoming" / "note")
+    files.finish_placing()
+    assert files.held() == [promotion]
+    files.path(promotion).unlink()  # as far as a removal may have come
+    (folder / "own.json").write_bytes((folder / "job.json").read_bytes())
+    files.tidy([])
+    assert sorted(path.name for path in folder.iterdir()) == [".incoming", "own.json"]
 
 
 @pytest.mark.parametrize(("data_mode", "home_mode"), [(0o700, 0o711), (0o755, 0o700)])

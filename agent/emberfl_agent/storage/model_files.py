@@ -12,7 +12,13 @@ from pydantic import ValidationError
 
 from emberfl_agent.storage.spool import named_hash
 from emberfl_shared.splicing import Spliced, header_of
-from emberfl_shared.system.durable import make_folder, read_chunks, sha256_of, write_by_hash
+from emberfl_shared.system.durable import (
+    make_folder,
+    read_chunks,
+    sha256_of,
+    write_by_hash,
+    write_durably,
+)
 from emberfl_shared.wire.promotion_parts import PromotionParts
 from emberfl_shared.wire.protocol import Promotion
 
@@ -37,6 +43,14 @@ class ModelFiles:
         noted = dict.fromkeys(self._notes().values())
         whole = [note for note in noted if _matches(self.path(note), note)]
         return [note.made_from or Promotion.model_validate(dict(note)) for note in whole]
+
+    def finish_placing(self) -> None:
+        """After a cut between a model and its note. Without that it would never be removed."""
+        staged = self._incoming / "note"
+        with suppress(OSError, ValidationError):
+            note = _Note.model_validate_json(staged.read_bytes())
+            if _matches(self.path(note), note):
+                _publish(staged, self._folder / f"{note.job}.json")
 
     def path(self, promotion: Promotion) -> Path:
         return self._folder / f"{promotion.job}.safetensors"
@@ -82,7 +96,9 @@ class ModelFiles:
             facts = {"sha256": named_hash(whole), "size": whole.stat().st_size}
             note = note.model_copy(update=facts | {"in_parts": False, "made_from": promotion})
         self._open_to_others()
-        note_path.write_text(note.model_dump_json(indent=2, exclude_defaults=True) + "\n")
+        write_durably(
+            note_path, f"{note.model_dump_json(indent=2, exclude_defaults=True)}\n".encode()
+        )
         _publish(whole, self.path(promotion))
         _publish(note_path, self._folder / f"{promotion.job}.json")
         download.unlink(missing_ok=True)

@@ -24,6 +24,7 @@ LONGEST_WAIT = 6 * 3600.0  # Each try may cost a whole download.
 class Promotions:
     def __init__(self, device: DaemonContext, files: ModelFiles) -> None:
         self._device, self._files = device, files
+        files.finish_placing()
         self.installed = InstalledModels(held=files.held())
         self._told: InstalledModels | None = None
         self._changed = asyncio.Event()

@@ -13,12 +13,12 @@ from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.jobs import job_updates, model_files, promotions
 from emberfl_aggregator.service.jobs.promotions import KEPT, SERVED, Making
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, UnchangedError
-from emberfl_aggregator.service.rounds import scores
 from emberfl_aggregator.store.models import ModelStore
-from emberfl_aggregator.store.tables import JobRow, PromotedLocalRow, PromotionRow
+from emberfl_aggregator.store.tables import JobRow, PromotedLocalRow, PromotionRow, ScoresRow
 from emberfl_shared.errors import EmberError
 from emberfl_shared.promote_settings import Promote
 from emberfl_shared.views.models import ModelAction, VersionState
+from emberfl_shared.views.scores import Scores
 from emberfl_shared.wire.job_updates import AcceptedUpdate
 from emberfl_shared.wire.layout import averaged, local
 
@@ -94,7 +94,8 @@ def clash(session: Session, row: PromotionRow) -> str | None:
 def stage(
     models: ModelStore, session: Session, job: JobRow, model: str, row: PromotionRow
 ) -> Staged:
-    layout, scored = models.layout(job.name, job.layout_sha256), scores.latest(session, job)
+    layout, latest = models.layout(job.name, job.layout_sha256), session.get(ScoresRow, job.name)
+    scored = Scores.model_validate(latest.scores) if latest else None
     making = Making(
         layout_sha256=str(job.layout_sha256),
         params=job.spec["params"],
