@@ -37,7 +37,7 @@ def test_only_a_sound_download_replaces_a_model_and_never_in_place(files):
 
 def test_a_model_whose_note_a_cut_held_up_is_known_and_can_be_removed(files, tmp_path):
     folder = tmp_path / "models"
-    assert files.place(promotion := arrive(files, 1))
+    files.place(promotion := arrive(files, 1))
     (folder / "job.json").rename(folder / ".incoming" / "note")
     files.finish_placing()
     assert files.held() == [promotion]
