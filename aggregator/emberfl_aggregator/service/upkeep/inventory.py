@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pydantic import Field, TypeAdapter, ValidationError
 from sqlmodel import Session, col, func, select
 
-from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.jobs import promotions, publications
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
 from emberfl_aggregator.store.models import base_key, layout_key, model_key, promoted_key
@@ -18,6 +18,7 @@ from emberfl_aggregator.store.tables import (
     METADATA,
     ConstantRow,
     JobRow,
+    PublicationRow,
     SegmentRow,
     UploadRow,
 )
@@ -150,6 +151,9 @@ def items(session: Session) -> list[Item]:
         if base:
             title = f"the base {base[:12]} of job {name}"
             found.append(Item(title, _whole(base_key(base)), base))
+    for code in session.exec(select(PublicationRow)):
+        title = f"version {code.version} of the task {code.task}"
+        found.append(Item(title, _whole(publications.archive_key(code.sha256)), code.sha256))
     return found + _promoted(session, {item.pieces for item in found})
 
 
