@@ -99,10 +99,14 @@ def test_a_job_that_could_never_close_a_round_is_refused_with_the_cause(server):
 def test_a_round_takes_no_more_updates_than_its_sum_has_room_for(server):
     devices, holder = begin(server, devices_per_round=10)
     devices += join_masking(server, *"def")
-    assert devices[0].assignment().terms.most == 5
-    send(devices, 1, 1, 1, 1, 1, 50)
+    *others, silent, last = devices
+    assert last.assignment() is None
+    overtaken = silent.assignment()
+    wait(server, 40, [*others, last])
+    send([*others, last])
+    assert silent.hand_in(overtaken, *silent.masked(overtaken, 50)).status_code == 410
     unmask(server, holder)
-    assert server.job()["rounds"][0]["delivered"] == list("abcde")
+    assert server.job()["rounds"][0]["delivered"] == list("abcdf")
     assert has_model(server, 1)
 
 

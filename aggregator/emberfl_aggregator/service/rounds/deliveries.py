@@ -75,11 +75,9 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
 
     verdict: Summary | str | None = result.report.fault() if result.report else None
     upload = stored = None
-    if row.masking and not (result.envelope and result.sha256):
-        verdict = "it is not masked"
-    elif has_tensors or row.masking:
+    if has_tensors or row.masking:
         if result.sha256 is None:
-            verdict = "it holds no tensors"
+            verdict = "it holds no masked upload" if row.masking else "it holds no tensors"
         else:
             upload = Upload(device, assignment_id, result.sha256)
             stored = _verified(aggregator, upload)
@@ -96,21 +94,25 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
             raise ConflictError("the upload was replaced while it was being read; send it again")
         if isinstance(verdict, str):
             fail(tx, assignment, f"its update was refused: {verdict}")
-        elif row.masking and masked_rounds.is_full(tx.session, row):
+        elif row.masking and not masked_rounds.room_left(tx.session, row, "delivered"):
             assignment.problem = "the round's sum had no room for another update"
             round_driver.report(tx, assignment, "missed")
         else:
             _deliver(tx, assignment, result, verdict)
     if isinstance(verdict, str):
         raise EmberError(f"the update was refused: {verdict}")
+    if assignment.state == "missed":
+        queries.still_open(assignment)  # so that the device is not told that it counts
 
 
 def _screen(
     inputs: Inputs, row: RoundRow, assignment_id: str, result: Result, upload: StoredBytes
 ) -> Summary | str | None:
     kind, job, terms = KINDS[row.kind], inputs.job, masked_rounds.of(row).terms
-    if not (terms and result.envelope):
+    if terms is None:
         return kind.screen(inputs, result, upload.stream())
+    if result.envelope is None:
+        return "it is not masked"
     layout = inputs.models.layout(job.name, str(job.layout_sha256)) if kind.trains else None
     return fault_in_envelope(result.envelope, terms, assignment_id, layout, upload.length)
 

@@ -9,8 +9,9 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.decisions import masking
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.masking import Masking
+from emberfl_aggregator.decisions.orchestration.records import AssignmentState
 from emberfl_aggregator.decisions.rounds import Rules
-from emberfl_aggregator.service import queries
+from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 from emberfl_shared.errors import EmberError
@@ -75,12 +76,12 @@ def set_terms(tx: Transaction, job: JobRow, row: RoundRow, fleet_size: int) -> N
     amend(row, terms=terms, frozen_set=None, answers={})
 
 
-def is_full(session: Session, row: RoundRow) -> bool:
-    terms = of(row).terms
-    counted = select(AssignmentRow.id).where(
-        AssignmentRow.job == row.job, AssignmentRow.counted_in == row.number
-    )
-    return terms is not None and len(session.exec(counted).all()) >= terms.most
+def room_left(session: Session, row: RoundRow, *taken_by: AssignmentState) -> int:
+    """In the round's sum, beside its assignments in these states."""
+    terms, state = of(row).terms, col(AssignmentRow.state)
+    own = (AssignmentRow.job == row.job, AssignmentRow.round == row.number, state.in_(taken_by))
+    taken = paging.count(session, select(AssignmentRow.id).where(*own))
+    return max(terms.most - taken, 0) if terms else 0
 
 
 def freeze(tx: Transaction, row: RoundRow) -> None:

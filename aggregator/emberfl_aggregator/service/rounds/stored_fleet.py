@@ -81,7 +81,12 @@ class StoredFleet:
         found = self._session.connection().execute(
             free.add_columns(last_round, col(OfferRow.last_turn_at))
         )
-        return order({name: (last or 0, at) for name, last, at in found if name not in exclude})
+        queue = order({name: (last or 0, at) for name, last, at in found if name not in exclude})
+        row = self._latest()
+        if (terms := masked_rounds.of(row).terms) and terms.most < row.cohort:
+            # The fleet was smaller as the round opened, and further newcomers would work in vain.
+            return queue[: masked_rounds.room_left(self._session, row, "working", "delivered")]
+        return queue
 
     def busy(self) -> Mapping[str, float]:
         return open_work.busy_elsewhere(self._session, self._job)
