@@ -104,7 +104,10 @@ def test_classes_that_come_from_statistics_keep_their_rows(server):
         server.settle()
 
     begin("job", ["cat", "fox"])
-    ok(a.deliver(model([2, 6])))
+    evaluation = {"samples": 20, "metrics": {}, "confusion": [[0, 0, 9], [1, 1, 11]]}
+    ok(a.deliver(model([2, 6]), evaluation=evaluation, concerns={"lost_local": True}))
     server.settle()
+    assert server.job()["evaluation"]["classes"] == ["cat", "fox"]
+    assert "a has lost its local tensors" in server.call("GET", "/events").text
     begin("later", ["cat", "dog", "fox"], initial_weights="job:job")
     assert server.model("later")["fc.bias"].tolist() == [2, 4, 6]
