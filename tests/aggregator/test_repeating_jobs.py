@@ -77,6 +77,7 @@ def test_runs_number_their_rounds_on_and_devices_rest_between_them(server, pair,
     assert next_run(server) == began + 2 * HOUR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["outage", "pause", "outage in a run"])
 def test_of_the_runs_that_were_missed_one_happens(server, pair, resting, cause):
     began, in_run = server.now, cause == "outage in a run"
@@ -95,16 +96,19 @@ def test_of_the_runs_that_were_missed_one_happens(server, pair, resting, cause):
     assert next_run(server) == began + (6 + in_run) * HOUR
 
 
+@pytest.mark.slow
 def test_a_run_that_comes_due_during_another_is_skipped(server, pair):
     server.start(rounds=1, every="10s", **PLAIN)
     server.wait(25, alive=pair)
     assert run(server, pair)["runs_done"] == 1
+    assert ok(server.call("GET", "/events")).text.count("skips runs until run 1 has ended") == 1
     server.wait(4, alive=pair)
     assert server.job()["status"] == "resting"
     server.wait(1, alive=pair)
     assert pair[0].assignment().round == 2
 
 
+@pytest.mark.slow
 def test_a_clock_that_goes_back_repeats_no_run_and_one_that_was_wrong_stops_none(
     server, pair, resting
 ):
@@ -117,6 +121,7 @@ def test_a_clock_that_goes_back_repeats_no_run_and_one_that_was_wrong_stops_none
     assert 0 < next_run(server) - server.now <= HOUR
 
 
+@pytest.mark.slow
 def test_a_rollback_lengthens_only_its_own_run(server, pair, resting):
     sleep(server, HOUR)
     work(server, pair)
@@ -139,6 +144,7 @@ def test_a_rollback_between_runs_says_where_the_next_one_starts(server, pair, re
     assert job["rounds"][1]["metrics"] == {"accuracy": pytest.approx(0.02)}
 
 
+@pytest.mark.slow
 def test_the_schedule_and_the_length_of_runs_can_be_changed(server, pair, resting):
     ok(change(server, rounds=5, every="0 12 * * * Asia/Tokyo"))
     assert "Sat 2027-01-16 12:00 JST" in server.job()["reason"]
@@ -178,6 +184,7 @@ def test_each_run_has_its_own_budget_and_the_total_is_shown(server):
     assert (privacy["epsilon_spent"], privacy["epsilon_spent_in_run"]) == (3.4, 1.5)
 
 
+@pytest.mark.slow
 def test_more_rounds_do_not_raise_a_finished_jobs_budget(server):
     pair = start_private(server, "ab", rounds=1)
     run(server, pair)

@@ -12,7 +12,9 @@ pytestmark = pytest.mark.slow
 SMALL = {"devices": 4, "cohort": 2, "rounds": 1, "mishaps": 0.3}
 
 
-@pytest.mark.parametrize("first_day", [date(2027, 3, 27), date(2027, 10, 30)])
+@pytest.mark.parametrize(
+    "first_day", [pytest.param(date(2027, 3, 27), marks=pytest.mark.long), date(2027, 10, 30)]
+)
 def test_each_night_runs_once_as_the_clocks_change(tmp_path, first_day):
     with closing(NightlyFleet(tmp_path, first_day, **SMALL)) as fleet:
         for outage_hours in (0, 0, 36, 0, 0, 0):

@@ -38,10 +38,7 @@ def begin_due(tx: Transaction) -> None:
         elif job.resting:
             _begin(tx, job)
         elif tx.now - job.next_run_at < round_clock.OUTAGE_SECONDS:
-            # If this one were kept, a job with long runs would never let its devices rest.
-            plan(job, tx.now)
-            story = f"job {job.name} skips a run, as run {job.runs_done + 1} is still going"
-            tx.tell("run_skipped", story, job=job.name)
+            _skip(tx, job)
 
 
 def go_on(tx: Transaction, job: JobRow, last: int) -> None:
@@ -61,6 +58,14 @@ def _begin(tx: Transaction, job: JobRow) -> None:
     tx.session.exec(update(ParticipantRow).where(*spent).values(budget_spent=False))
     tx.tell("run_began", f"run {job.runs_done + 1} of {job.name} began", job=job.name)
     go_on(tx, job, last)
+
+
+def _skip(tx: Transaction, job: JobRow) -> None:
+    """If it were made up for, a job with long runs would never let its devices rest."""
+    if job.planned_at == (job.run_began_at or job.submitted_at):  # Once a run is enough to tell.
+        story = f"job {job.name} skips runs until run {job.runs_done + 1} has ended"
+        tx.tell("run_skipped", story, job=job.name)
+    plan(job, tx.now)
 
 
 def _fold_evaluation(tx: Transaction, job: JobRow, last: RoundRow) -> None:
