@@ -113,6 +113,7 @@ def test_they_carry_over_and_stay_until_the_later_job_has_its_own(server, pair):
     server.start(MODEL, {"other": "local"}, rounds=2, **later, **PLAIN)
     promote(server, "later")
     assert parts(a, "later").local_from == told(a, "later").start.accepted == first
+    ok(server.call("POST", "/models/later/withdraw"))  # or it would keep them too
     ok(server.call("POST", "/jobs/later/pause"))
     ok(server.call("POST", "/jobs/job/resume"))
     for value in (2, 3, 4):

@@ -38,6 +38,7 @@ def roll_back(server, number):
     ok(server.call("POST", "/jobs/job/rollback", params={"round": number}))
 
 
+@pytest.mark.slow
 def test_what_is_shown_of_a_thinned_job_stays_true(server, pair):
     server.start(rounds=7, keep_models=2, quorum=1, **PLAIN)
     nightly.train(server, pair)
