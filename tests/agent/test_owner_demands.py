@@ -1,15 +1,18 @@
 """A device refuses any kind of round that falls short of its owner's settings."""
 
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
 
+from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
 from emberfl_agent.owner_demands import Demands, refusal
 from emberfl_agent.storage.home import AgentSettings, Home
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.wire.masking import Holder, Terms
 from emberfl_shared.wire.protocol import ERROR_MEANINGS, Assignment, AssignmentKind, Plan
+from tests.support.masked import assignment_for
 
 PINNED, OTHER = "a" * 64, "b" * 64
 MASKED = {"secure_aggregation": True}
@@ -61,6 +64,19 @@ def test_the_terms_count_and_not_the_recipes_word():
 def test_any_demand_refuses_reproducible_jobs_unless_they_are_allowed(demands, allow, is_refused):
     kind = kind_of_refusal(demands, {"epsilon": 1}, allow=allow, reproducible=True)
     assert kind == ("reproducible_refused" if is_refused else None)
+
+
+def test_work_that_has_passed_cannot_be_swapped_for_work_that_would_not(tmp_path):
+    settings = AgentSettings(privacy=Demands(key_holders=[PINNED]))
+    pinned, swapped = (
+        Terms(holders=[Holder(name="holder", key=key)], least=3, most=9) for key in (PINNED, OTHER)
+    )
+    device = SimpleNamespace(settings=settings, spool=Home(tmp_path).spool)
+    runner = AssignmentRunner(device, assignment_for("a", pinned))
+    runner.refresh(later := assignment_for("a", pinned, seconds_left=0.5))
+    for terms in (swapped, None):
+        runner.refresh(assignment_for("a", terms))
+        assert runner.assignment == later
 
 
 def test_demands_survive_a_rewrite_and_a_typo_is_refused(tmp_path):

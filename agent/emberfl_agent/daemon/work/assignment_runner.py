@@ -65,6 +65,8 @@ class AssignmentRunner:
         self._title = f"{assignment.job}, round {assignment.round}"
 
     def refresh(self, assignment: Assignment) -> None:
+        if self._refusal_of(assignment):  # Or work that has passed could be swapped for it.
+            return
         if assignment.plan != self.assignment.plan and self._asking_trainer:
             self._device.supervisor.tell(Replan(plan=assignment.plan))
         self.assignment = assignment
@@ -133,11 +135,12 @@ class AssignmentRunner:
             return finished or any(saved.step for saved in self._folder.checkpoints())
         return False
 
-    async def _try_once(self) -> Failed | None:
+    def _refusal_of(self, assignment: Assignment) -> owner_demands.Refusal | None:
         owner = self._device.settings
-        if refused := owner_demands.refusal(
-            owner.privacy, owner.allow_reproducible, self.assignment
-        ):
+        return owner_demands.refusal(owner.privacy, owner.allow_reproducible, assignment)
+
+    async def _try_once(self) -> Failed | None:
+        if refused := self._refusal_of(self.assignment):
             return Failed(error=refused.kind, detail=refused.why)
         try:
             with self._device.faults.working():
