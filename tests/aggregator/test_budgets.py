@@ -70,6 +70,26 @@ def test_devices_that_turn_out_to_be_spent_do_not_hold_a_round_open(server, deli
     assert server.model()["w"][0] == delivered
 
 
+@pytest.mark.parametrize("error", ["demands_masks", "no_samples"])
+def test_a_device_that_will_not_train_does_not_hold_a_spent_job_open(server, error):
+    *willing, unwilling = devices = start(server, "abc", rounds=5)
+    for device in willing:
+        train(device, 2.9, exhausted=True)
+    for _ in range(6):
+        if (work := unwilling.assignment()) and work.kind == "train":
+            refuse(unwilling, error)
+        server.wait(4, alive=devices)
+    assert {device.assignment().kind for device in willing} == {"evaluate"}
+
+
+def test_the_others_plan_for_the_seats_of_a_device_whose_owner_refuses(server):
+    devices = start(server, "abcd", rounds=6, devices_per_round=2)
+    refusing, other = (device for device in devices if device.assignment())
+    refuse(refusing, "demands_epsilon")
+    turns = [work.turns for d in devices if d is not other and (work := d.assignment())]
+    assert (other.assignment().turns, turns) == (3, [4])
+
+
 def test_an_outage_does_not_end_a_job_and_a_lost_device_does_not_hold_it():
     assert not Remaining(present=0, absent=9, spent=1).too_few_for(1)
     assert not Remaining(present=0, absent=1, spent=0).too_few_for(3)

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+LASTING_FAILURES = 3  # in a row
+
 
 class Remaining(NamedTuple):
     """A job's devices, by whether they can still train."""
 
     present: int
-    absent: int  # for longer than a deadline
+    absent: int  # for longer than a deadline, or with lasting failures
     spent: int
 
     def too_few_for(self, needed: int) -> bool:

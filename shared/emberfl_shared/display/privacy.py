@@ -6,7 +6,7 @@ from emberfl_shared.views import JobView
 from emberfl_shared.views.privacy import PrivacyView
 from emberfl_shared.wire.protocol import ERROR_MEANINGS
 
-_REFUSALS = tuple(
+OWNERS_REFUSALS = tuple(
     why
     for kind, why in ERROR_MEANINGS.items()
     if kind.startswith("demands_") or kind in ("life_budget_spent", "reproducible_refused")
@@ -38,7 +38,7 @@ def facts(privacy: PrivacyView) -> Iterator[tuple[str, str]]:
 def refusals(job: JobView) -> dict[str, str]:
     """The devices whose owners will not have the job, and why."""
     reasons = job.left_out | (job.current.problems if job.current else {})
-    return {device: why for device, why in sorted(reasons.items()) if why.endswith(_REFUSALS)}
+    return {device: why for device, why in sorted(reasons.items()) if why.endswith(OWNERS_REFUSALS)}
 
 
 def left_out_otherwise(job: JobView) -> tuple[dict[str, str], int]:

@@ -1,6 +1,7 @@
 """Keeps what devices say of their privacy budgets. Only they can enforce them."""
 
 from sqlmodel import Session, col, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions import budgets, program
 from emberfl_aggregator.decisions.kinds import KINDS
@@ -14,6 +15,7 @@ from emberfl_aggregator.store.tables import (
     ParticipantRow,
     RoundRow,
 )
+from emberfl_shared.display.privacy import OWNERS_REFUSALS
 from emberfl_shared.wire.privacy import Spent
 
 # These lie in the task's code, which is the same on every device.
@@ -33,7 +35,8 @@ def covers(job: JobRow, row: RoundRow) -> bool:
 def planned_turns(session: Session, job: JobRow, row: RoundRow) -> int | None:
     if not covers(job, row):
         return None
-    size = paging.count(session, queries.usable_by(job)) if job.roster is None else len(job.roster)
+    willing = queries.usable_by(job).where(col(DeviceRow.name).not_in(_refusing(job)))
+    size = paging.count(session, willing) if job.roster is None else len(job.roster)
     rounds = queries.last_round_of(job) - job.rounds_before
     return budgets.planned_turns(rounds, row.cohort + max(row.spares, 0), size)
 
@@ -87,7 +90,28 @@ def _remaining(
 ) -> budgets.Remaining:
     if not (spent := spent_devices(tx.session, job)):
         return budgets.Remaining(0, 0, 0)
-    able = set(queries.fleet_of(tx.session, job)) - spent | delivered
-    lately = queries.usable_by(job).where(col(DeviceRow.expected_by) >= tx.now - row.deadline)
+    refusing = set(tx.session.exec(_refusing(job)))
+    able = set(queries.fleet_of(tx.session, job)) - spent - refusing | delivered
+    lately = queries.usable_by(job).where(
+        col(DeviceRow.expected_by) >= tx.now - row.deadline,
+        col(DeviceRow.name).not_in(_failed(job, budgets.LASTING_FAILURES)),
+    )
     present = able.intersection(tx.session.exec(lately)) | delivered
     return budgets.Remaining(len(present), len(able - present), len(spent))
+
+
+def _failed(job: JobRow, times: int) -> SelectOfScalar[str]:
+    return select(ParticipantRow.device).where(
+        ParticipantRow.job == job.name, ParticipantRow.failures_in_a_row >= times
+    )
+
+
+def _refusing(job: JobRow) -> SelectOfScalar[str]:
+    """The devices whose owners turned their latest turn down."""
+    refused = select(AssignmentRow.id).where(
+        AssignmentRow.job == job.name,
+        AssignmentRow.round == ParticipantRow.last_round,
+        AssignmentRow.device == ParticipantRow.device,
+        col(AssignmentRow.problem).in_(OWNERS_REFUSALS),
+    )
+    return _failed(job, 1).where(refused.exists())
