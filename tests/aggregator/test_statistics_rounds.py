@@ -42,6 +42,15 @@ def listed(server):
     return [job["name"] for job in ok(server.call("GET", "/jobs")).json()["items"]]
 
 
+def test_a_device_that_refuses_rests_before_it_is_asked_again(server):
+    (device,) = join(server, "a")
+    ok(server.submit(statistics=True))
+    ok(device.put(device.assignment(), "failure", error="demands_masks"))
+    assert device.assignment() is None
+    server.wait(4, alive=[device])
+    describe(device)
+
+
 def test_a_description_ends_in_time_and_names_who_is_missing_and_who_differs(server):
     *giving, tiny, _off = join(server, "a", "b", "c", "tiny", "off")
     server.join("old")

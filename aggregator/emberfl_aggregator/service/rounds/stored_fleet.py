@@ -132,14 +132,20 @@ class StoredFleet:
         return self._willing().where(col(DeviceRow.name).not_in(at_work))
 
     def _willing(self) -> SelectOfScalar[str]:
-        job, now = self._job, self._tx.now
-        if masked_rounds.lacks_terms(self._latest()):
+        job, now, row = self._job, self._tx.now, self._latest()
+        if masked_rounds.lacks_terms(row):
             return queries.usable_by(job).where(false())
-        if KINDS[self._latest().kind].asks_everyone:
-            return queries.usable_by(job, barred_too=True)
         until = col(ParticipantRow.rests_until)
         rests = (until > now) & (until <= now + schedule.LONGEST_REST)  # The clock may go back.
-        unwilling = select(ParticipantRow.device).where(
-            ParticipantRow.job == job.name, rests | col(ParticipantRow.budget_spent)
-        )
-        return queries.usable_by(job).where(col(DeviceRow.name).not_in(unwilling))
+        if everyone := KINDS[row.kind].asks_everyone:  # Only a failure at this very work counts.
+            failed = select(AssignmentRow.device).where(
+                AssignmentRow.job == job.name,
+                AssignmentRow.round == row.number,
+                AssignmentRow.state == "failed",
+            )
+            is_out = rests & col(ParticipantRow.device).in_(failed)
+        else:
+            is_out = rests | col(ParticipantRow.budget_spent)
+        unwilling = select(ParticipantRow.device).where(ParticipantRow.job == job.name, is_out)
+        usable = queries.usable_by(job, barred_too=everyone)
+        return usable.where(col(DeviceRow.name).not_in(unwilling))
