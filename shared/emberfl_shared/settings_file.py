@@ -30,15 +30,20 @@ class Settings(BaseModel):
     def _refuse_unknown_keys(cls, table: Any) -> Any:
         if isinstance(table, dict):
             known = cls.model_fields
-            typos = [
-                f"unknown key {key!r}{suggest(key, known)}" for key in table if key not in known
-            ]
+            typos = [f"unknown key {key!r}{cls._advice(key)}" for key in table if key not in known]
             if typos:
                 raise ValueError("; ".join(typos[:10]))
             for key, value in table.items():  # Python would take `true` for 1.
                 if isinstance(value, bool) and not _takes_bool(known[key].annotation):
                     raise ValueError(f"{key}: Input should be a value, not true or false")
         return table
+
+    @classmethod
+    def _advice(cls, key: str) -> str:
+        for name, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()):
+                return f" (move it under [{name}])"
+        return suggest(key, cls.model_fields)
 
 
 def _takes_bool(annotation: object) -> bool:

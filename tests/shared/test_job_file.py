@@ -30,6 +30,7 @@ def test_deadlines_as_people_write_them(read, written, seconds):
     ("line", "message"),
     [
         ("lerning_rate = 0.1", "unknown key 'lerning_rate' (did you mean 'learning_rate'?)"),
+        ("epsilon = 3", "unknown key 'epsilon' (move it under [privacy])"),
         ("Rounds = 3", "did you mean 'rounds'"),
         ("rounds = 0", "rounds: use a whole number from 1 to a million"),
         ("rounds = true", "rounds: Input should be a"),
