@@ -18,6 +18,7 @@ from emberfl_shared.statistics import counting, pooling
 from emberfl_shared.wire.conditions import Concerns
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.evaluation import Errors, Evaluation
+from emberfl_shared.wire.privacy import Privacy, Spent
 from emberfl_shared.wire.protocol import Result
 from tests.support import masked
 
@@ -206,6 +207,15 @@ def test_losses_counts_and_scores_are_pooled_and_none_travels_in_the_clear(ledge
     public = mask(masked.assignment_for("a", masked.terms_for(ledgers)), b"secret", told)[1]
     clear = public.model_dump(exclude_defaults=True, exclude={"envelope"})
     assert clear == {"concerns": {"data": {}}}
+
+
+@pytest.mark.parametrize(("exact", "told"), [(1.21, 1.5), (1.49, 1.5), (2.94, 3), (3, 3)])
+def test_the_budget_spent_is_too_coarse_to_tell_the_sample_count(ledgers, exact, told):
+    privacy = Privacy(secure_aggregation=True, epsilon=3)
+    recipe = masked.RECIPE.model_copy(update={"privacy": privacy})
+    work = masked.assignment_for("a", masked.terms_for(ledgers), recipe=recipe)
+    _, public = mask(work, masked.secret_of("a"), Result(spent=Spent(epsilon=exact, in_run=exact)))
+    assert public.spent == Spent(epsilon=told, in_run=told)
 
 
 def test_errors_near_a_billion_pool_exactly(ledgers):

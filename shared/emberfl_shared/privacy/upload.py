@@ -1,6 +1,7 @@
 """A device's half: all that it learned in a round, as one masked upload and an envelope."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from emberfl_shared.wire.conditions import Concerns
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.evaluation import Reason
 from emberfl_shared.wire.layout import Layout
+from emberfl_shared.wire.privacy import Spent
 from emberfl_shared.wire.protocol import Assignment, Result
 
 DEVICES = "devices"  # Each adds 1, so a sum that has not been unmasked is known by it.
@@ -52,7 +54,7 @@ def mask(
         envelope=envelope,
         steps=result.steps,
         step_seconds=result.step_seconds,
-        spent=result.spent,
+        spent=_in_tenths(result.spent, assignment.recipe.privacy.epsilon),
         concerns=concerns,
     )
     return _masked(vector, seeds), public
@@ -60,6 +62,18 @@ def mask(
 
 def weight_of(samples: int, weighting: str) -> int:
     return samples if weighting == "samples" else EQUAL_WEIGHT
+
+
+def _in_tenths(spent: Spent | None, budget: float | None) -> Spent | None:
+    """Rounded up. The exact figure follows from the sample count, and so would give that away."""
+    if not (spent and budget):
+        return None
+
+    def rounded(epsilon: float) -> float:
+        return float(f"{budget * math.ceil(epsilon / budget * 10) / 10:.15g}")
+
+    in_run = spent.in_run and rounded(spent.in_run)
+    return Spent(epsilon=rounded(spent.epsilon), exhausted=spent.exhausted, in_run=in_run)
 
 
 def _figures(result: Result) -> tuple[Vector, dict[str, Reason]]:
