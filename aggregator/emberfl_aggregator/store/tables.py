@@ -223,11 +223,12 @@ class PromotionRow(SQLModel, table=True):
     """One version of a named model, or one that the gate has rejected. It outlives its job."""
 
     __tablename__ = "model_versions"
+    __table_args__ = (Index(None, "job", "state"), Index(None, "job", "version"))
 
     name: str = Field(primary_key=True)
     version: int = Field(default=0, primary_key=True)
     state: VersionState = Field(default="rejected", sa_type=String, index=True)
-    job: str = Field(index=True)
+    job: str
     job_deleted: bool = False
     round: int
     task: str

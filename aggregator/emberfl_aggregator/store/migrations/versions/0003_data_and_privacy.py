@@ -102,6 +102,9 @@ def upgrade() -> None:
     for table, *columns in (
         ("assignments", "device", "assigned_at"),
         ("inheritances", "device"),
+        ("model_versions", "job", "state"),
+        ("model_versions", "job", "version"),
+        ("model_versions", "state"),
         ("rounds", "job", "deadline"),
         ("rounds", "job", "rolled_back_to"),
         ("rounds", "job", "started_from"),
@@ -140,8 +143,6 @@ def _name_the_promotions() -> None:
         sa.Column("scored_samples", sa.BigInteger()),
         sa.PrimaryKeyConstraint("name", "version", name=op.f("pk_model_versions")),
     )
-    for column in ("state", "job"):
-        op.create_index(op.f(f"ix_model_versions_{column}"), "model_versions", [column])
     op.execute(
         "INSERT INTO model_versions (name, version, state, job, task, target, round, sha256, size) "
         "SELECT job, 1, 'current', job, task, target, round, sha256, size FROM promotions"
