@@ -51,6 +51,8 @@ class NightlyFleet:
         self.down_until, self.aggregator, self.runs, self._next_run_at = 0, None, 0, 0
         self._boots = {f"sensor-{number}": 0 for number in range(devices)}
         self._dark_until = dict.fromkeys(self._boots, 0)
+        self._stores = Stores(StoreUrls(folder))
+        self._stores.claim()
         self._restart()
         token = credentials.create_token(self.aggregator, Actor("o"), TokenRequest(uses=devices))
         for name in self._boots:
@@ -125,12 +127,10 @@ class NightlyFleet:
         raise AssertionError(f"the run of {self.day} does not end")
 
     def _restart(self, *, sweep=True):
-        if self.aggregator:
-            self.close()
-        stores, trust = Stores(StoreUrls(self.folder)), Trust(ca=None, server_name=None)
-        stores.claim()
+        """The stores stay open, or SQLAlchemy's caches for closed ones would pass for a leak."""
+        trust = Trust(ca=None, server_name=None)
         self.aggregator = Aggregator(
-            stores, ["https://localhost"], trust, Heartbeats(), self._clock
+            self._stores, ["https://localhost"], trust, Heartbeats(), self._clock
         )
         if sweep:
             background.sweep(self.aggregator, forgive=True)
