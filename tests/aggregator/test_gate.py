@@ -166,6 +166,7 @@ def kinds(server):
     return [event["kind"] for event in events if event["kind"].startswith("model_")]
 
 
+@pytest.mark.slow
 def test_a_rejected_run_is_followed_by_one_from_the_promoted_model(server):
     join(server, "a", "b")
     server.start(every="1h", keep_models=2, **GATED, **PLAIN)
@@ -182,6 +183,7 @@ def test_a_rejected_run_is_followed_by_one_from_the_promoted_model(server):
     assert Counter(kinds(server)) == {"model_promoted": 2, "model_rejected": 6, "model_degraded": 1}
 
 
+@pytest.mark.slow
 def test_another_jobs_model_is_the_rival_and_must_not_change_meanwhile(server):
     devices = join(server, "a", "b", "c")
     train(server, "earlier", 5)
@@ -203,6 +205,7 @@ def test_another_jobs_model_is_the_rival_and_must_not_change_meanwhile(server):
     assert [job for job, state in history(server) if state != "rejected"] == ["earlier"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "ships"), [(6, True), (4, False)])
 def test_under_masks_the_sums_of_the_same_devices_decide(server, change, ships):
     holder, devices = join_holder(server), join_masking(server, "a", "b", "c", "d")

@@ -59,6 +59,7 @@ def history(server, name="pumps"):
     return [(version["job"], version["state"]) for version in reversed(versions)]
 
 
+@pytest.mark.slow
 def test_one_name_follows_many_jobs_back_and_off_the_devices(server, holds, monkeypatch):
     monkeypatch.setattr(model_files, "INBOX_SECONDS", -1)
     (new,), (old,) = join(server, "new"), server.join("old")

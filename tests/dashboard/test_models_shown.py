@@ -2,6 +2,7 @@
 
 import pytest
 
+from emberfl_cli.exits import Exit
 from tests.aggregator.test_gate import GATED, work
 from tests.aggregator.test_named_models import history, join, train
 from tests.dashboard.test_privacy_shown import shown  # noqa: F401
@@ -40,4 +41,4 @@ def test_versions_verdicts_and_trouble_are_shown_and_steered(served, shown):  # 
     assert history(served)[1] == ("job", "current")
     assert "none" in served.emberfl("model", "withdraw", "pumps").stdout
     assert "No version is promoted" in operator.read("models/pumps").text
-    assert "pumps" in served.emberfl("model", "show", "pump", status=1).stderr
+    assert "pumps" in served.emberfl("model", "show", "pump", status=Exit.NOT_FOUND).stderr

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from emberfl_agent.storage.home import Home
+from emberfl_cli.client import RefusedError
 from emberfl_shared.job_spec import JobChange
 from emberfl_shared.tensors import from_safetensors
 from tests.support.fleet import Fleet, events, wait_for
@@ -178,3 +179,12 @@ def test_the_gate_works_across_jobs_with_local_tensors_and_under_masks(tmp_path,
         write_night(fleet, 3, 0.7, relabel=np.random.default_rng(0).permutation)
         fleet.client.update_job("first", JobChange(rounds=6))
         assert not verdict_once_installed(fleet, "first").ships
+
+
+@pytest.mark.long
+def test_a_task_with_no_validation_dataset_is_refused_a_gate(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        add(fleet, "a", "Unvalidated")
+        wait_for(lambda: any(code.digest for code in fleet.client.device("a").task_codes.values()))
+        with pytest.raises(RefusedError, match="has no validation_dataset"):
+            fleet.submit(**JOB | {"task": "unvalidated"})

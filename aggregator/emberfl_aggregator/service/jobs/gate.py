@@ -88,7 +88,7 @@ def hear(
         why := gate.why_unfit(str(spec.promote.if_better), pooled)
     ):
         raise EmberError(why)
-    if job.gate:
+    if job.gate and row.kind == "evaluate":
         sites = {"the fleet": summed} if summed else _pairs(tx.session, job, counted)
         devices = pooled.device_count if summed and pooled else len(sites)
         found = _verdict(tx, job, spec.promote, sites, devices, len(counted))
@@ -156,7 +156,7 @@ def _shows_the_task(
     pooled: Scores | None,
 ) -> bool:
     """Whether what its scores lack is the task's doing. A later run's is put down to its data."""
-    if job.gate:
+    if row.kind == "evaluate":
         return not job.runs_done and len(counted) >= spec.least_updates
     if row.number != 1 or not spec.evaluation_samples or job.carried_from:
         return False

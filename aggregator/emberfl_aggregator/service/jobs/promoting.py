@@ -52,8 +52,7 @@ def promote(
         staged = stage(aggregator.models, session, job, model, row)
     row.actor, subject = actor.name, replace(subject, number=number)
     with act(aggregator, actor, subject, "model_promoted", story_of(row), arguments) as tx:
-        if tx.session.get(JobRow, job_name) is None:
-            raise NotFoundError(f"job {job_name!r} has been deleted")
+        queries.job_named(tx.session, job_name)  # It may have been deleted meanwhile.
         if fault := clash(tx.session, row):
             raise ConflictError(fault)
         ship(tx, job, staged)
