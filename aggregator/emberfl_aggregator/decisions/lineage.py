@@ -1,6 +1,6 @@
 """Which rounds' work each of a job's models rests on, through any rollbacks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,10 +29,17 @@ class Lineage:
         return next((min(span[-1], number) for span in self.spans if span[0] <= number), 0)
 
 
-def lineage_of(number: int, jumps: Iterable[Jump]) -> Lineage:
-    spans = []
+def jumps_behind(number: int, jumps: Iterable[Jump]) -> Iterator[Jump]:
+    """Those on the way back from that round's model. No other bears on it."""
     for jump in sorted(jumps, reverse=True):
         if jump.number <= number:
-            spans.append(range(jump.number + jump.is_rollback, number + 1))
+            yield jump
             number = jump.to
+
+
+def lineage_of(number: int, jumps: Iterable[Jump]) -> Lineage:
+    spans = []
+    for jump in jumps_behind(number, jumps):
+        spans.append(range(jump.number + jump.is_rollback, number + 1))
+        number = jump.to
     return Lineage(tuple(filter(None, [*spans, range(1, number + 1)])))

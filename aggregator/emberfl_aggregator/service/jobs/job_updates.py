@@ -7,7 +7,7 @@ from itertools import chain
 from sqlalchemy import select as select_columns
 from sqlmodel import Session, col, select
 
-from emberfl_aggregator.decisions.lineage import Lineage, lineage_of
+from emberfl_aggregator.decisions.lineage import Lineage, jumps_behind, lineage_of
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import promotions
@@ -65,12 +65,14 @@ def rounds_done(session: Session, job: str) -> int:
 
 
 def keep_needed(session: Session, job: JobRow, last: int) -> None:
-    """Before the rounds up to `last` are thinned: each device's latest in each model in use."""
+    """Before the rounds up to `last` are thinned: what each model in use rests on."""
     every = jumps.of(session, job)
     in_use = _rounds_in_use(session, job) | {last}
     # After a rejected run, the next starts from a promoted model.
     in_use.update(row.round for row in promotions.kept(session) if row.job == job.name)
     in_use.update(heir.carried_from["round"] for heir in _heirs(session, job) if heir.carried_from)
+    passed = {jump for number in in_use for jump in jumps_behind(number, every)}
+    job.thinned_jumps = [list(jump) for jump in every if jump.number <= last and jump in passed]
     ends = {lineage_of(number, every).latest_up_to(last) for number in in_use}
     lineages = [lineage_of(end, every) for end in ends]
     thinned = _UPDATES.add_columns(col(AssignmentRow.device)).where(

@@ -11,7 +11,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 from emberfl_aggregator.service import events, queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.jobs import job_updates
-from emberfl_aggregator.service.rounds import assignments, jumps, spending
+from emberfl_aggregator.service.rounds import assignments, spending
 from emberfl_aggregator.service.upkeep.webhook import POSTED
 from emberfl_aggregator.store import round_archive
 from emberfl_aggregator.store.tables import AssignmentRow, EventRow, JobRow, RoundRow, WebhookRow
@@ -86,7 +86,6 @@ def _thin(tx: Transaction, job: JobRow, rows: list[RoundRow]) -> None:
     session, last = tx.session, rows[-1].number
     spending.keep_sums(session, job)
     job_updates.keep_needed(session, job, last)
-    job.thinned_jumps = [list(jump) for jump in jumps.of(session, job) if jump.number <= last]
     job.thinned_to = last
     round_archive.add(session, rows)
     # Late work belongs to the round that counted it.
