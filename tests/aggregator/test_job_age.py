@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import event
 from sqlmodel import select, update
 
-from emberfl_aggregator.service.rounds import spending
+from emberfl_aggregator.service import spending
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow
 from emberfl_aggregator.web.dashboard import plots
 from emberfl_shared.wire.trust import hash_secret

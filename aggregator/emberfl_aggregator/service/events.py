@@ -8,6 +8,11 @@ from emberfl_shared.views import EventFilter, EventView
 
 KEPT_EVENTS = 100_000
 PRUNE_BATCH = 1_000
+# The kinds that a webhook is told of.
+POSTED = (
+    *("job_stalled", "job_failed", "job_finished", "devices_in_trouble", "webhook_set"),
+    *("model_promoted", "model_rejected", "model_degraded", "model_rolled_back", "model_withdrawn"),
+)
 
 
 def list_events(

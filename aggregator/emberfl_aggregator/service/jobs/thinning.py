@@ -8,11 +8,10 @@ from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, delete, select
 from sqlmodel.sql.expression import SelectOfScalar
 
-from emberfl_aggregator.service import events, queries
+from emberfl_aggregator.service import events, queries, spending
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.jobs import job_updates
-from emberfl_aggregator.service.rounds import assignments, spending
-from emberfl_aggregator.service.upkeep.webhook import POSTED
+from emberfl_aggregator.service.rounds import assignments
 from emberfl_aggregator.store import round_archive
 from emberfl_aggregator.store.tables import AssignmentRow, EventRow, JobRow, RoundRow, WebhookRow
 
@@ -37,7 +36,9 @@ def is_disposable(session: Session) -> ColumnElement[bool]:
     """An event that is not of the audit trail, nor the newest, whose id SQLite would use again."""
     routine = col(EventRow.actor).is_(None) & (col(EventRow.id) < events.latest_in(session))
     if hook := session.get(WebhookRow, WebhookRow.ONLY):
-        return routine & ((col(EventRow.id) <= hook.sent_to) | col(EventRow.kind).not_in(POSTED))
+        return routine & (
+            (col(EventRow.id) <= hook.sent_to) | col(EventRow.kind).not_in(events.POSTED)
+        )
     return routine
 
 

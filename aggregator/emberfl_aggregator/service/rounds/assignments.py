@@ -5,9 +5,8 @@ from sqlmodel import col, delete, select
 
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.lanes import Moment
-from emberfl_aggregator.service import queries
+from emberfl_aggregator.service import queries, spending
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.rounds import spending
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, SegmentRow, UploadRow
 
 MOST_SAVES_MARKED, MOST_MARKS = 120, 300

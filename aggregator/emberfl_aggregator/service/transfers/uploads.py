@@ -9,10 +9,9 @@ import humanize
 from sqlalchemy import bindparam
 from sqlmodel import Session, col, delete, select
 
-from emberfl_aggregator.service import queries
+from emberfl_aggregator.service import queries, spending
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, TooLargeError
-from emberfl_aggregator.service.rounds import spending
 from emberfl_aggregator.store.repositories import Piece, StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, SegmentRow, UploadRow
 from emberfl_shared.errors import EmberError

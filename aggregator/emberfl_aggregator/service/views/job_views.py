@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlmodel import Session, col, func, select
 
 from emberfl_aggregator.decisions import advice, schedule, selection
-from emberfl_aggregator.service import paging, queries
+from emberfl_aggregator.service import paging, queries, spending
 from emberfl_aggregator.service.context import Aggregator, moment
 from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.service.jobs.job_updates import rounds_done
@@ -17,7 +17,6 @@ from emberfl_aggregator.service.rounds import (
     planning,
     quarantine,
     scores,
-    spending,
     task_versions,
     unable,
 )
