@@ -184,6 +184,25 @@ def test_a_rejected_run_is_followed_by_one_from_the_promoted_model(server):
 
 
 @pytest.mark.slow
+def test_a_run_starts_from_what_the_operator_has_promoted_since_the_last(server):
+    (device,) = join(server, "a")
+    server.start(every="1h", keep_models=5, **GATED, **PLAIN)
+
+    def start_after(change, *actions):
+        for _ in range(2):
+            work(server, [device], change)
+        for action in actions:
+            ok(server.call("POST", action))
+        next_run(server)
+        return device.base(device.assignment())["w"][0]
+
+    assert start_after(5) == 5
+    assert start_after(-1, "/jobs/job/promote") == 4  # It overrules a rejection.
+    assert start_after(3, "/models/pumps/rollback") == 4
+    assert start_after(2, "/jobs/job/rollback?round=1", "/models/pumps/rollback") == 5
+
+
+@pytest.mark.slow
 def test_another_jobs_model_is_the_rival_and_must_not_change_meanwhile(server):
     devices = join(server, "a", "b", "c")
     train(server, "earlier", 5)

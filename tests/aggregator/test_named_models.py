@@ -2,7 +2,7 @@
 
 import pytest
 
-from emberfl_aggregator.service.jobs import model_files, promoting
+from emberfl_aggregator.service.jobs import promoting, promotions
 from emberfl_shared.tensors import from_safetensors
 from tests.support.masked_fleet import CAPABLE
 from tests.support.scripted import OPERATOR, PLAIN, ok, weights
@@ -60,8 +60,7 @@ def history(server, name="pumps"):
 
 
 @pytest.mark.slow
-def test_one_name_follows_many_jobs_back_and_off_the_devices(server, holds, monkeypatch):
-    monkeypatch.setattr(model_files, "INBOX_SECONDS", -1)
+def test_one_name_follows_many_jobs_back_and_off_the_devices(server, holds):
     (new,), (old,) = join(server, "new"), server.join("old")
     for n in range(1, 5):
         train(server, f"night{n}", n)
@@ -106,6 +105,29 @@ def test_labelled_devices_get_a_version_first(server, holds):
     assert holds(a) == holds(b) == {"pumps": 1}
     assert history(server) == [("one", "current"), ("two", "withdrawn")]
     assert steer(server, "release").status_code == 409
+
+
+def test_a_spent_model_that_is_collected_as_it_is_promoted_again_is_kept(
+    server, holds, monkeypatch
+):
+    (device,), stage = join(server, "a"), promoting.stage
+    train(server, "job", 1)
+    ok(promote(server, "job"))
+    ok(steer(server, "withdraw"))
+    monkeypatch.setattr(promoting, "stage", lambda *given: (stage(*given), server.settle())[0])
+    ok(promote(server, "job"))
+    assert holds(device) == {"pumps": 1}
+
+
+def test_a_promotion_of_an_earlier_release_can_be_made_anew_for_a_gate(server):
+    join(server, "a")
+    train(server, "job", 1)
+    ok(promote(server, "job"))
+    with server.aggregator.transaction() as tx:
+        promotions.current(tx.session)[0].making = None
+    ok(promote(server, "job"))
+    with server.aggregator.database.read() as session:
+        assert promotions.current(session)[0].making
 
 
 def test_a_model_that_the_aggregator_never_knew_stays_on_its_device(server):

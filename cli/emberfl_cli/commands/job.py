@@ -242,7 +242,12 @@ def export(name: str, output: Path, number: int | None, trainable: bool, as_json
 @job.command()
 @job_argument
 @round_option
-@click.option("--as", "as_name", metavar="NAME", help="Its name on devices.  [default: the job's]")
+@click.option(
+    "--as",
+    "as_name",
+    metavar="NAME",
+    help="Its name on devices.  [default: that under [promote], or the job's]",
+)
 @click.option("--first", metavar="LABEL", multiple=True, help="Try it on such devices first.")
 @seen_option
 @json_option
@@ -259,7 +264,7 @@ def promote(
     if as_json:
         return print_json(view)
     devices = len(view.held_by) + len(view.awaited_by)
-    named = f" as {as_name}" if as_name else ""
+    named = f" as {view.name}" if view.name != view.job else ""
     later = f" `emberfl model release {view.name}` sends it to all." if first else ""
     return click.echo(
         f"Promoted round {view.round} of {view.job}{named}. Devices that have it: "

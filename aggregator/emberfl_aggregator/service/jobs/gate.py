@@ -29,7 +29,7 @@ _BY_HAND = "so the two cannot be compared; promote one of this job's models by h
 
 
 class _Contest(Message):
-    """A job's `gate`."""
+    """A job's `gate`. Between runs it only names the version that the last one left promoted."""
 
     name: str
     version: int | None = None  # the rival's; None if nothing was promoted
@@ -112,16 +112,35 @@ def end_run(tx: Transaction, job: JobRow) -> tuple[str, int] | None:
         promoting.ship(tx, job, promoting.stage(tx.models, tx.session, job, model, row))
         story = promoting.story_of(row) + because
         tx.tell("model_promoted", story, job=job.name, number=number, arguments=f"{row.name} run")
+        if contest and (shipped := _promoted(tx.session, job, rule)):
+            job.gate = _Contest(name=row.name, version=shipped.version).model_dump(mode="json")
         return None
     promoting.record(tx, row)
     story = f"round {number} of {job.name} was not promoted as {row.name}{because}"
     tx.tell("model_rejected", story, job=job.name, number=number)
-    old = _promoted(tx.session, job, rule)
-    if not (contest and contest.rival and old and old.version == contest.version):
+    if not contest:
         return None
-    is_own = old.job == job.name and not old.job_deleted
-    fits = contest.rival.layout_sha256 == job.layout_sha256
-    return (contest.rival.model, old.round if is_own else 0) if fits else None
+    job.gate = _Contest(name=row.name, version=contest.version).model_dump(mode="json")
+    old = _promoted(tx.session, job, rule)
+    return _as_start(job, old, contest.rival) if old and old.version == contest.version else None
+
+
+def begin_run(tx: Transaction, job: JobRow) -> tuple[str, int] | None:
+    """The promoted model, as `end_run` gives it, if it has been changed since then."""
+    left, job.gate = job.gate, None
+    if not (left and (rule := queries.spec_of(job).promote)):
+        return None
+    row = _promoted(tx.session, job, rule)
+    if row is None or row.version == left["version"]:
+        return None
+    found = _as_rival(tx, job, row)
+    return _as_start(job, row, found) if isinstance(found, Rival) else None
+
+
+def _as_start(job: JobRow, row: PromotionRow, rival: Rival | None) -> tuple[str, int] | None:
+    if rival is None or rival.layout_sha256 != job.layout_sha256:
+        return None
+    return rival.model, row.round if row.job == job.name and not row.job_deleted else 0
 
 
 def _promoted(session: Session, job: JobRow, rule: Promote) -> PromotionRow | None:

@@ -135,6 +135,7 @@ def roll_back(aggregator: Aggregator, actor: Actor, name: str, number: int) -> N
         row = queries.latest_round(tx.session, name)
         if job.resting:
             runs.start_next_from(job, model_files.kept_model(tx.session, job, number)[1], number)
+            job.gate = None  # That holds whatever is promoted.
             return
         if job.next_run_at and job.state not in ENDED and not runs.is_training(job, row):
             raise ConflictError(f"job {name!r} is scoring its run; roll it back once it rests")

@@ -13,7 +13,7 @@ from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.jobs import job_updates, model_files, promotions
 from emberfl_aggregator.service.jobs.promotions import KEPT, SERVED, Making
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, UnchangedError
-from emberfl_aggregator.store.models import ModelStore
+from emberfl_aggregator.store.models import ModelStore, promoted_key
 from emberfl_aggregator.store.tables import JobRow, PromotedLocalRow, PromotionRow, ScoresRow
 from emberfl_shared.errors import EmberError
 from emberfl_shared.promote_settings import Promote
@@ -31,6 +31,13 @@ class Staged(NamedTuple):
 
     row: PromotionRow
     locals: dict[str, AcceptedUpdate]  # by device
+
+
+def usual_name(aggregator: Aggregator, job_name: str) -> str:
+    """That of the job's [promote], or else its own."""
+    with aggregator.database.read() as session:
+        job = session.get(JobRow, job_name)
+    return (job and (job.spec.get("promote") or {}).get("name")) or job_name
 
 
 def promote(
@@ -55,6 +62,8 @@ def promote(
         queries.job_named(tx.session, job_name)  # It may have been deleted meanwhile.
         if fault := clash(tx.session, row):
             raise ConflictError(fault)
+        if aggregator.blobs.size(promoted_key(row.sha256)) is None:  # A spent version shared it.
+            aggregator.models.save_promoted(job.name, model, model_files.metadata(job))
         ship(tx, job, staged)
     promotions.offer_whole_files(aggregator)
 
@@ -212,7 +221,7 @@ def _in_state(rows: Sequence[PromotionRow], state: VersionState) -> PromotionRow
 
 def _is_same(old: PromotionRow, new: PromotionRow) -> bool:
     same = (old.job, old.round, old.sha256) == (new.job, new.round, new.sha256)
-    return same and not old.job_deleted
+    return same and not old.job_deleted and old.making is not None  # A gate needs that.
 
 
 def _wake(tx: Transaction, *tasks: str) -> None:

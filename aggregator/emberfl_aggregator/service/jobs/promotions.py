@@ -95,9 +95,14 @@ def of_job(session: Session, job: str) -> PromotionRow | None:
     return max(reversed(rows), key=lambda row: row.at or 0, default=None)
 
 
-def kept_hashes(aggregator: Aggregator) -> set[str]:
-    with aggregator.database.read() as session:
-        return {row.sha256 for row in kept(session)}
+def kept_hashes(session: Session) -> set[str]:
+    return {row.sha256 for row in kept(session)}
+
+
+def spent_among(session: Session, hashes: Collection[str]) -> set[str]:
+    """Those that a version has had, and that none needs any more."""
+    had = select(PromotionRow.sha256).where(col(PromotionRow.sha256).in_(hashes))
+    return set(session.exec(had)) - kept_hashes(session)
 
 
 def due(

@@ -6,7 +6,8 @@ from emberfl_aggregator.decisions import run_times
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.rounds import assignments, round_clock
+from emberfl_aggregator.service.jobs import gate
+from emberfl_aggregator.service.rounds import assignments, round_clock, runs
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
@@ -44,6 +45,8 @@ def begin_due(tx: Transaction) -> None:
 def go_on(tx: Transaction, job: JobRow, last: int) -> None:
     """Open the round after `last`, which was the last to train."""
     job.resting = job.collected = False
+    if promoted := gate.begin_run(tx, job):
+        runs.start_next_from(job, *promoted)
     row = tx.session.get_one(RoundRow, (job.name, last))
     _fold_evaluation(tx, job, row)
     driver.open_round(StoredJob(tx, job, row), last + 1)

@@ -22,7 +22,7 @@ from emberfl_aggregator.service.jobs import (
 )
 from emberfl_aggregator.service.rounds import unmasking
 from emberfl_aggregator.service.transfers import bases, uploads
-from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder
+from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder, promoted_key
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, UploadRow
 from emberfl_shared.views import ENDED
 
@@ -34,7 +34,7 @@ def collect(aggregator: Aggregator) -> None:
     _collect_bases(aggregator)
     _collect_without_job(aggregator)
     _collect_stale(aggregator, model_files.INBOX, ())
-    _collect_stale(aggregator, PROMOTED, promotions.kept_hashes(aggregator))
+    _collect_promoted(aggregator)
     _collect_stale(aggregator, publications.ARCHIVES, publications.prune(aggregator))
     unmasking.collect(aggregator)
     events.prune(aggregator)
@@ -79,6 +79,18 @@ def _collect_stale(aggregator: Aggregator, prefix: str, needed: Collection[str])
     for name, written_at in aggregator.blobs.children(prefix).items():
         if name not in needed and time.time() - written_at > model_files.INBOX_SECONDS:
             aggregator.blobs.delete(f"{prefix}/{name}")
+
+
+def _collect_promoted(aggregator: Aggregator) -> None:
+    """Spent ones go at once, as the one writer: promoting one again then finds that it is gone."""
+    listed = aggregator.blobs.children(PROMOTED)
+    with aggregator.database.read() as session:
+        needed = promotions.kept_hashes(session)
+    if unneeded := listed.keys() - needed:
+        with aggregator.transaction() as tx:
+            for sha256 in promotions.spent_among(tx.session, unneeded):
+                aggregator.blobs.delete(promoted_key(sha256))
+        _collect_stale(aggregator, PROMOTED, needed)
 
 
 def _collect_without_job(aggregator: Aggregator) -> None:

@@ -30,9 +30,10 @@ def promote_model(
 
     With `first`, only those that have all these labels, until it is released.
     """
+    as_name = as_name or promoting.usual_name(aggregator, name)
     with repeatable:
         promoting.promote(aggregator, actor, name, number, Promote(name=as_name, first=first or []))
-    return model_views.show_promotion(aggregator, as_name or name)
+    return model_views.show_promotion(aggregator, as_name)
 
 
 @router.get("/models", dependencies=TAGGED)
