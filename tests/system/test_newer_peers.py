@@ -52,10 +52,10 @@ def test_the_command_shows_the_views_of_a_newer_aggregator(server):
         ok(server.call("GET", path)).json()
         for path in ("/jobs/job", "/jobs/job/rounds/1", "/devices/a")
     )
-    job |= {"state": "resting", "status": "resting", "privacy": {}}
-    job["spec"] |= {"compression": "tiny", "every": "24h"}
+    job |= {"state": "dozing", "status": "dozing", "weather": {}}
+    job["spec"] |= {"compression": "tiny", "tide": "low"}
     read = views.JobView.model_validate_json(json.dumps(job))
-    assert "resting" in "".join(jobs.detail(read))
+    assert "dozing" in "".join(jobs.detail(read))
     assert json.loads(read.model_dump_json())["spec"]["compression"] == "tiny"
 
     round_ |= {"kind": "unmask", "state": "sealed"}
@@ -83,7 +83,7 @@ def test_only_work_that_is_understood_is_taken(server, change, recipe_change, is
     orders |= {"assignment": work | change, "promotions": [{"patch": 1}, known], "tide": "low"}
     read = ReceivedOrders.model_validate_json(json.dumps(orders))
     assert (read.assignment is None, read.unknown_work == work["id"]) == (is_declined, is_declined)
-    assert (read.keep, [p.model_dump() for p in read.promotions]) == ([work["id"]], [known])
+    assert (read.keep, read.promotions) == ([work["id"]], [protocol.Promotion(**known)])
 
 
 @pytest.mark.parametrize(
