@@ -44,7 +44,7 @@ def test_each_list_of_kinds_in_a_view_or_an_agents_message_may_grow():
     told = [protocol.CheckIn, protocol.CheckpointNote, protocol.Result, protocol.Failure]
     closed = set().union(*map(closed_lists, (*shown, views.TokenView, *told)))
     # A view takes a newer spec as a whole, and a layout must be understood to be averaged.
-    assert closed == {"JobSpec", "TensorSpec"}
+    assert closed == {"JobSpec", "Promote", "TensorSpec"}
 
 
 def test_the_command_shows_the_views_of_a_newer_aggregator(server):

@@ -3,7 +3,9 @@
 A job's first model and its last rounds stay whole, so a short job is never thinned.
 """
 
-from sqlalchemy import ColumnElement
+from functools import cache
+
+from sqlalchemy import ColumnElement, bindparam
 from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, delete, select
 from sqlmodel.sql.expression import SelectOfScalar
@@ -24,10 +26,10 @@ def thin(aggregator: Aggregator) -> None:
     for _ in range(BATCHES):
         before = aggregator.clock() - aggregator.keep_history
         with aggregator.database.read() as session:
-            if not session.exec(_due(before)).first():
+            if not session.exec(_due(), params={"before": before}).first():
                 return
         with aggregator.transaction() as tx:
-            if job := tx.session.exec(_due(before)).first():
+            if job := tx.session.exec(_due(), params={"before": before}).first():
                 _thin(tx, job, _next_rounds(tx, job, before))
     aggregator.chores_due.set()
 
@@ -42,7 +44,8 @@ def is_disposable(session: Session) -> ColumnElement[bool]:
     return routine
 
 
-def _due(before: float) -> SelectOfScalar[JobRow]:
+@cache  # Building it takes longer than running it, and it runs after each round.
+def _due() -> SelectOfScalar[JobRow]:
     """A job whose oldest whole round may be thinned."""
     oldest, later = aliased(RoundRow), aliased(RoundRow)
     number = col(JobRow.thinned_to) + 1
@@ -51,7 +54,7 @@ def _due(before: float) -> SelectOfScalar[JobRow]:
     def is_round(row: type[RoundRow], at: ColumnElement[int]) -> SelectOfScalar[int]:
         return select(row.number).where(row.job == JobRow.name, row.number == at)
 
-    is_old = is_round(oldest, number).where(col(oldest.closed_at) < before)
+    is_old = is_round(oldest, number).where(col(oldest.closed_at) < bindparam("before"))
     is_far = is_round(later, number + whole).where(col(later.model).is_not(None))
     late_work = select(AssignmentRow.id).where(
         AssignmentRow.job == JobRow.name,
