@@ -9,6 +9,8 @@ import pytest
 
 from emberfl_aggregator.service.upkeep import alerts, webhook
 from emberfl_shared.errors import EmberError
+from tests.aggregator.test_named_models import join
+from tests.support import nightly
 from tests.support.fleet import wait_for
 from tests.support.scripted import Scripted, ok, weights
 from tests.support.warm import WarmAggregator
@@ -102,6 +104,20 @@ def test_a_finish_and_a_promotion_are_told_and_nothing_older(server, receiver, c
     assert receiver.kinds() == ["webhook_set", "job_finished", "model_promoted", "job_failed"]
     assert [body["job"] for body in receiver.taken[1:3]] == ["job", "job"]
     assert receiver.taken[-1]["text"] == "&lt;!channel&gt; &amp; co"
+
+
+def test_a_hidden_job_is_not_told_of_even_once_it_is_deleted(server, receiver, connect):
+    join(server, "a")
+    hook = connect(server)
+    ok(server.submit(only="describe"))
+    with server.aggregator.transaction() as tx:
+        tx.tell("job_finished", "job job finished", job="job")
+    ok(server.call("POST", "/jobs/job/cancel"))
+    for _ in range(2):
+        hook.post_due()
+        nightly.sleep(server, 15)
+    assert server.call("GET", "/jobs/job").status_code == 404
+    assert receiver.kinds() == ["webhook_set"]
 
 
 @pytest.mark.parametrize("status", [503, 302, None])

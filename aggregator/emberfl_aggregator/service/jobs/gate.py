@@ -76,7 +76,8 @@ def hear(
     summed: Pair | None,
 ) -> None:
     """As any round closes. Raises EmberError if the job's gate can never work."""
-    if pooled:  # A running job's latest model is promoted before it has been scored.
+    # A running job's latest model is promoted before it has been scored.
+    if pooled and row.started_from is None:
         its = (promotions.made_by(job.name), col(PromotionRow.round) == pooled.round)
         for version in promotions.where(tx.session, *its):
             _note_first_scores(version, pooled)
@@ -214,6 +215,8 @@ def _verdict(
     if 2 * answers < trained:
         return f"too few devices scored it: {answers:,}, where {trained:,} had trained it"
     if not sites:
+        if answers and contest.rival and contest.rival.layout_sha256 != job.layout_sha256:
+            return f"the promoted model has other tensors, and no device built it, {_BY_HAND}"
         return "no device scored both models on the same samples"
     before = Before(old.metrics, Making.model_validate(old.making).confusion)
     verdict, now, trouble = gate.judge(rule, sites, before, devices)

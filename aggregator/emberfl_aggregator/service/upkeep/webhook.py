@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
+from sqlalchemy import ColumnElement
 from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import events, queries
@@ -22,10 +23,6 @@ from emberfl_shared.wire.trust import hash_secret
 
 log = logging.getLogger(__name__)
 
-POSTED = (
-    *("job_stalled", "job_failed", "job_finished", "devices_in_trouble", "webhook_set"),
-    *("model_promoted", "model_rejected", "model_degraded", "model_rolled_back", "model_withdrawn"),
-)
 TIMEOUT_SECONDS = 10.0
 CLAIM_SECONDS = 60.0  # Another replica takes a post over after so long.
 LONGEST_PAUSE = 300.0
@@ -33,6 +30,7 @@ REFUSED_SECONDS = 86_400.0  # An event that is still refused by then must not ho
 POLL_SECONDS = 1.0
 LOOK_HEARTBEATS = 3
 PASSED_OVER = 1000  # other events, after which the row is moved on to keep the search short
+_IS_HIDDEN = select(JobRow.name).where(JobRow.name == EventRow.job, ~queries.IS_LISTED).exists()
 
 
 def checked(url: str) -> str:
@@ -69,7 +67,8 @@ class Webhook:
             row = tx.session.get_one(WebhookRow, WebhookRow.ONLY)
             if _waits(row, tx.now):
                 return None
-            if event := _next(tx.session, row):
+            # Those of hidden jobs are passed over now: once the job is deleted, nothing says so.
+            if event := _next(tx.session, row, ~_IS_HIDDEN):
                 row.next_try_at = tx.now + CLAIM_SECONDS
             else:
                 row.sent_to = events.latest_in(tx.session)
@@ -112,10 +111,9 @@ def _waits(row: WebhookRow, now: float) -> bool:
     return 0 < row.next_try_at - now <= LONGEST_PAUSE
 
 
-def _next(session: Session, row: WebhookRow) -> EventRow | None:
-    unlisted = select(JobRow.name).where(JobRow.name == EventRow.job, ~queries.IS_LISTED).exists()
+def _next(session: Session, row: WebhookRow, *only: ColumnElement[bool]) -> EventRow | None:
     query = select(EventRow).where(
-        col(EventRow.id) > row.sent_to, col(EventRow.kind).in_(POSTED), ~unlisted
+        col(EventRow.id) > row.sent_to, col(EventRow.kind).in_(events.POSTED), *only
     )
     return session.exec(query.order_by(col(EventRow.id)).limit(1)).first()
 
