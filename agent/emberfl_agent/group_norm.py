@@ -3,8 +3,8 @@
 from typing import TypeVar
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 MOST_GROUPS, FEWEST_CHANNELS = 32, 8  # in each group
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -18,7 +18,7 @@ class _GroupNorm(nn.GroupNorm):
 def without_batch_norm(model: ModelT) -> ModelT:
     """Changes the model in place. A frozen BatchNorm stays, as its statistics are fixed."""
     for name, child in model.named_children():
-        if isinstance(child, _BatchNorm) and all(p.requires_grad for p in child.parameters()):
+        if isinstance(child, BatchNorm) and all(p.requires_grad for p in child.parameters()):
             channels = child.num_features
             most = max(min(MOST_GROUPS, channels // FEWEST_CHANNELS), 1)
             groups = next(count for count in range(most, 0, -1) if channels % count == 0)

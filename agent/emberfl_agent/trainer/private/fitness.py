@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from emberfl_agent.group_norm import BatchNorm
 from emberfl_agent.task import Task
 from emberfl_agent.trainer import hooks, weights
 from emberfl_agent.trainer.failures import WorkError, kind_of
@@ -30,7 +30,7 @@ def require_fit(task: Task, model: nn.Module) -> None:
     frozen = set(weights.frozen_modules(model))
     for name, module in model.named_modules():
         is_fixed = module in frozen and getattr(module, "running_mean", None) is not None
-        if isinstance(module, _BatchNorm) and not is_fixed:
+        if isinstance(module, BatchNorm) and not is_fixed:
             raise WorkError(
                 "private_batch_norm",
                 f"{name} is a BatchNorm, which mixes samples, so epsilon cannot protect them. "
