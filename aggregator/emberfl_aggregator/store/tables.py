@@ -196,7 +196,9 @@ class JobRow(SQLModel, table=True):
     predates_thinning: bool = False
     spent: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its rounds' totals
     deleted: bool = False  # It is hidden, and its rows and blobs are on their way out.
-    gate: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # during a gated evaluation
+    gate: dict[str, Any] | None = Field(
+        default=None, sa_type=JSON
+    )  # from a gated evaluation to the next run
 
 
 class ScoresRow(SQLModel, table=True):
