@@ -44,7 +44,8 @@ def write_run(folder: Path, history: Sequence[RoundFigures], began: float) -> in
     with TemporaryDirectory() as draft:
         with SummaryWriter(draft, purge_step=history[same].number if same else 0) as writer:
             for place, round_ in enumerate(history):
-                began += round_.seconds
+                # Aggregators before 0.3.0 do not say when a round closed.
+                began = round_.closed_at.timestamp() if round_.closed_at else began + round_.seconds
                 for tag, value in _scalars(round_).items() if place >= same else ():
                     writer.add_scalar(tag, value, round_.number, walltime=began)
         (events,) = Path(draft).iterdir()

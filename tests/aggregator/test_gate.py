@@ -11,7 +11,8 @@ from emberfl_shared import codec
 from emberfl_shared.promote_settings import Promote
 from emberfl_shared.wire.protocol import Evaluation
 from tests.aggregator.test_named_models import history, join, promote, train
-from tests.support.masked_fleet import SECURE, join_holder, join_masking
+from tests.aggregator.test_publications import TRUSTING, fleet, publish, take
+from tests.support.masked_fleet import CAPABLE, SECURE, join_holder, join_masking
 from tests.support.scripted import PLAIN, ok, weights
 
 GATED = {"promote": {"name": "pumps", "if_better": "accuracy"}, "final_evaluation": True}
@@ -122,6 +123,21 @@ def test_a_task_that_cannot_be_gated_fails_in_its_first_round(server, metric, ev
     ok(device.deliver(weights(1), evaluation=evaluation))
     server.settle()
     assert server.job()["state"] == "failed" and cause in server.job()["reason"]
+
+
+def test_a_gated_job_adopts_no_version_that_cannot_be_scored(server):
+    (a,) = fleet(server, "a")
+    a.capabilities = TRUSTING.model_copy(update={"can": [*TRUSTING.can, *CAPABLE.can]})
+    a.check_in()
+    server.start(rounds=3, **GATED)
+    ok(publish(server, "2"))
+    take(a)
+    a.code["validates"] = False
+    a.check_in()
+    ok(a.deliver(weights(1), evaluation=scored(0.5).model_dump()))
+    server.settle()
+    assert a.assignment().task_version == "1"
+    assert "has no validation_dataset" in server.job()["advice"][0]
 
 
 def scores_by(device, assignment, quality):

@@ -1,6 +1,7 @@
 """`emberfl tensorboard`, read back by TensorBoard's own reader."""
 
 import sys
+from datetime import datetime
 
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
@@ -49,6 +50,10 @@ def test_each_point_is_read_once_as_the_job_goes_on(served, two_rounds, tmp_path
     assert seen["training/loss"] == [(1, 1), (2, 0.5), (3, 0.25)]
     assert seen["validation/accuracy"] == [(1, 0.25), (2, 0.5)]
     assert seen["cost/bytes_up"] == [(r["number"], r["bytes_up"]) for r in served.job()["rounds"]]
+    closed = [r["closed_at"].replace("Z", "+00:00") for r in served.job()["rounds"]]
+    assert [event.wall_time for event in running.Tensors("training/loss")] == pytest.approx(
+        [datetime.fromisoformat(at).timestamp() for at in closed], abs=1e-3
+    )
 
 
 @pytest.mark.slow

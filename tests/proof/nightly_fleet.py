@@ -9,7 +9,6 @@ import hashlib
 import random
 from collections import Counter
 from datetime import datetime, time, timedelta
-from unittest import mock
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -19,7 +18,7 @@ from emberfl_aggregator.service.access import credentials
 from emberfl_aggregator.service.actions import Actor
 from emberfl_aggregator.service.context import Aggregator, Heartbeats
 from emberfl_aggregator.service.devices import check_ins, enrolment
-from emberfl_aggregator.service.jobs import job_actions, model_files
+from emberfl_aggregator.service.jobs import job_actions
 from emberfl_aggregator.service.refusals import OverError
 from emberfl_aggregator.service.rounds import deliveries
 from emberfl_aggregator.service.transfers import downloads, uploads
@@ -118,9 +117,7 @@ class NightlyFleet:
             background.sweep(self.aggregator)
             background.do_chores(self.aggregator, collect=False)
             if (job := self._job()).resting:
-                # A blob's age goes by the machine's clock, which has not moved on by a day.
-                with mock.patch.object(model_files, "INBOX_SECONDS", 0):
-                    background.do_chores(self.aggregator)
+                background.do_chores(self.aggregator)
                 self.seen["rejected" if job.restart_model else "promoted"] += 1
                 self.runs += 1
                 return

@@ -217,6 +217,7 @@ class RoundFigures(Spending):
     undone: bool = False  # A rollback has thrown its model away.
     reason: str
     task_version: str | None = None  # of the code that it ran
+    closed_at: datetime | None = None
 
 
 class RoundView(RoundFigures):

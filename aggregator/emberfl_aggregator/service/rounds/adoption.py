@@ -84,6 +84,10 @@ def readiness(tx: Transaction, job: JobRow, row: RoundRow, version: str) -> Read
         for name, codes, trials in session.exec(told.where(col(DeviceRow.name).in_(holders)))
     }
     code = most_common(code for code, verdict in found.values() if verdict)
+    if code and spec.is_gated and not code.validates:
+        return Readiness(
+            code, f"version {version} has no validation_dataset, which if_better needs"
+        )
     able = session.exec(holders.where(queries.is_able(spec, code.needs))) if code else ()
     verdicts = [found[name][1] for name in able if code and found[name][0].digest == code.digest]
     return Readiness(code, publishing.obstacle(wanted, version, verdicts, max(needed, 1)))

@@ -134,7 +134,8 @@ def _drop_what_goes_stale(session: Session) -> None:
 
 def _promoted(session: Session) -> list[str]:
     return [
-        f"round {row.round} of {row.job} is the promoted one, and replaces any other on devices"
+        f"round {row.round} of {row.job} is the promoted one under the name {row.name}, and "
+        "replaces any other on devices"
         for row in promotions.current(session)
     ]
 

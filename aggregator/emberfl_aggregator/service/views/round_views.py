@@ -27,7 +27,7 @@ from emberfl_shared.views import AssignmentView, RoundDetail, RoundFigures, Roun
 from emberfl_shared.views.timeline import Lane, Timeline
 
 _LISTED = "round device state problem doubt remark counted_in bytes_up bytes_down rescued_steps"
-_PLAIN = RoundFigures.model_fields.keys() - {"seconds", "model_sha256", "undone"}
+_PLAIN = RoundFigures.model_fields.keys() - {"seconds", "model_sha256", "undone", "closed_at"}
 _IN_TROUBLE_FIRST = case(
     (col(AssignmentRow.state).in_(("silent", "failed", "missed")), 0),
     (col(AssignmentRow.redone_steps) + AssignmentRow.rescued_steps > 0, 1),
@@ -160,6 +160,7 @@ def _figures(row: Any, clock: float) -> dict[str, Any]:
     return {key: getattr(row, key) for key in _PLAIN} | {
         "seconds": max(clock - row.opened_at - row.stood_still, 0),
         "model_sha256": row.model,
+        "closed_at": None if row.closed_at is None else moment(row.closed_at),
     }
 
 
