@@ -323,6 +323,19 @@ class JobSpec(Settings):
             )
         return self
 
+    def strays_in_params(self) -> list[str]:
+        """They cannot be refused, as a task may have a parameter of that name."""
+        unset = {
+            "epsilon": not self.privacy.epsilon
+            and "adds no privacy; for that, put it under [privacy]",
+            "every": not self.every and "repeats nothing; for that, move it above [params]",
+        }
+        return [
+            f"{key!r} is under [params], which only the task reads. It {effect}."
+            for key, effect in unset.items()
+            if effect and key in self.params
+        ]
+
     # With a return type, the API's description would lose the job's keys.
     @model_serializer(mode="wrap")
     def _steps_or_epochs(self, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]

@@ -248,6 +248,13 @@ def test_submitting_a_finished_job_again_says_that_nothing_was_trained(served, t
         assert said.startswith("Nothing was trained")
 
 
+def test_a_budget_that_fell_under_params_is_pointed_out(served, tmp_path):
+    served.join("a")
+    file = tmp_path / "job.toml"
+    file.write_text('name = "job"\ntask = "task"\n[params]\nwidth = 2\nepsilon = 3')
+    assert "It adds no privacy" in served.emberfl("job", "submit", file).stderr
+
+
 def test_a_round_is_drawn_extended_and_closed(served):
     a, b = served.join("a", "b")
     served.start(rounds=3, quorum=2)

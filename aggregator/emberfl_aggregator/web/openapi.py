@@ -26,6 +26,7 @@ MEANINGS = {
     415: f"The body is not `{TUS_CONTENT_TYPE}`",
     416: "The range begins past the end",
     422: "A value is refused",
+    423: "A device is still uploading the frozen tensors; ask again",
     429: "Too many requests; see `Retry-After`",
     503: "Overloaded, or the database or blob store is failing; see `Retry-After`",
     507: "The aggregator's disk is full",
@@ -36,13 +37,16 @@ _PARTICULAR = {
     404: "certificate_authority submit_job",
     409: "enrol check_in put_checkpoint put_result create_upload append_to_upload create_token "
     "download_checkpoint revoke_token submit_job update_job roll_back_job steer_job close_round "
-    "extend_round steer_device promote_model steer_model put_answer",
+    "extend_round steer_device promote_model steer_model put_answer put_answer_part "
+    "hand_in_base delete_job publish_task",
     410: "put_checkpoint put_progress put_result create_upload upload_offset append_to_upload "
-    "download_model download_checkpoint",
+    "download_model download_checkpoint hand_in_base",
     412: "create_upload upload_offset append_to_upload",
     413: "create_upload",
     415: "append_to_upload",
-    416: "download_model download_checkpoint download_promotion",
+    416: "download_model download_checkpoint download_promotion download_promotion_frozen "
+    "download_task",
+    423: "export_model",
 }
 _RAW_BODIES = {
     "upload_weights": "application/octet-stream",

@@ -55,6 +55,8 @@ job.add_command(init)
 def submit(file: Path, wait: bool, as_json: bool) -> None:
     """Start the job that FILE describes. Submitting the same job again changes nothing."""
     spec = read_settings(JobSpec, file)
+    for warning in spec.strays_in_params():
+        say(warning, "yellow")
     client = connect()
     view = client.submit(spec, file.parent)
     if view.state == "finished":
