@@ -26,10 +26,10 @@ def thin(aggregator: Aggregator) -> None:
     for _ in range(BATCHES):
         before = aggregator.clock() - aggregator.keep_history
         with aggregator.database.read() as session:
-            if not session.exec(_due(), params={"before": before}).first():
+            if not session.exec(_due(WHOLE_ROUNDS), params={"before": before}).first():
                 return
         with aggregator.transaction() as tx:
-            if job := tx.session.exec(_due(), params={"before": before}).first():
+            if job := tx.session.exec(_due(WHOLE_ROUNDS), params={"before": before}).first():
                 _thin(tx, job, _next_rounds(tx, job, before))
     aggregator.chores_due.set()
 
@@ -45,11 +45,11 @@ def is_disposable(session: Session) -> ColumnElement[bool]:
 
 
 @cache  # Building it takes longer than running it, and it runs after each round.
-def _due() -> SelectOfScalar[JobRow]:
+def _due(whole_rounds: int) -> SelectOfScalar[JobRow]:
     """A job whose oldest whole round may be thinned."""
     oldest, later = aliased(RoundRow), aliased(RoundRow)
     number = col(JobRow.thinned_to) + 1
-    whole = WHOLE_ROUNDS + col(JobRow.spec)["keep_models"].as_integer()
+    whole = whole_rounds + col(JobRow.spec)["keep_models"].as_integer()
 
     def is_round(row: type[RoundRow], at: ColumnElement[int]) -> SelectOfScalar[int]:
         return select(row.number).where(row.job == JobRow.name, row.number == at)
