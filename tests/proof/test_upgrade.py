@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from emberfl_cli.local import LocalAgent, LocalAggregator
+from emberfl_shared.tensors import from_safetensors
 from tests.support.fleet import events, wait_for
 from tests.support.released import released, released_environment
 from tests.support.samples import write_samples
@@ -107,6 +108,12 @@ class OldFleet(ExitStack):
         assert self.versions() == [None, None]  # So this is the old aggregator.
 
 
+def same_tensors(*files):
+    """The file of a job that has [params] also holds a note of them."""
+    one, other = ({n: t.tobytes() for n, t in from_safetensors(f).items()} for f in files)
+    return one and one == other
+
+
 def resumed(agent):
     return [entry["step"] >= 5 for entry in events(agent, "resumed", job="cut", round=2)]
 
@@ -121,7 +128,7 @@ def test_models_keep_their_bytes_through_an_upgrade_and_old_agents_work_on(tmp_p
 
         fleet.upgrade_aggregator()
         a = fleet.upgrade(a)
-        assert fleet.model("cut") == plain
+        assert same_tensors(fleet.model("cut"), plain)
         assert resumed(a) == [True]
         assert fleet.model("mixed", PLAIN) == plain
         assert fleet.model("mixed-fancy", FANCY) == fancy
@@ -154,6 +161,6 @@ def test_an_old_postgresql_database_finishes_its_round(tmp_path):
 
         fleet.upgrade_aggregator()
         a = fleet.upgrade(a)
-        assert fleet.model("cut") == plain
+        assert same_tensors(fleet.model("cut"), plain)
         assert resumed(a) == [True]
         assert not (fleet.aggregator.state / "emberfl.db").exists()
