@@ -8,7 +8,8 @@ from emberfl_shared.privacy_budget import Budget
 from emberfl_shared.settings_file import Settings
 from emberfl_shared.wire.masking import MAX_HOLDERS, PublicKey
 from emberfl_shared.wire.privacy import LEAST_COUNT, NO_PRIVACY
-from emberfl_shared.wire.protocol import Assignment, ErrorKind
+from emberfl_shared.wire.protocol import Assignment
+from emberfl_shared.wire.troubles import ErrorKind
 
 
 class Demands(Settings):

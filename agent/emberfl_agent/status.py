@@ -19,17 +19,8 @@ from emberfl_shared.fields import Message
 from emberfl_shared.privacy_budget import epsilon_of
 from emberfl_shared.text import printable
 from emberfl_shared.wire.conditions import AS_EXPECTED, TRAINS_ON, Concerns
-from emberfl_shared.wire.protocol import (
-    ERROR_MEANINGS,
-    PAUSE_MEANINGS,
-    Assignment,
-    ErrorKind,
-    PauseKind,
-    Progress,
-    Promotion,
-    TaskCode,
-    Telemetry,
-)
+from emberfl_shared.wire.protocol import Assignment, Progress, Promotion, TaskCode, Telemetry
+from emberfl_shared.wire.troubles import ERROR_MEANINGS, PAUSE_MEANINGS, ErrorKind, PauseKind
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,8 @@ from emberfl_shared.privacy_budget import Budget
 from emberfl_shared.wire.conditions import Processor
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.job_updates import JobStart
-from emberfl_shared.wire.protocol import Assignment, CodeOffer, ErrorKind, Plan, Result, TaskCode
+from emberfl_shared.wire.protocol import Assignment, CodeOffer, Plan, Result, TaskCode
+from emberfl_shared.wire.troubles import ErrorKind
 
 Accelerator = Literal["auto", "cpu", "cuda"]
 MIN_SAMPLES = 10  # distinct ones behind an update, unless the owner says otherwise

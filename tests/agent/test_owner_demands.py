@@ -11,7 +11,8 @@ from emberfl_agent.storage.home import AgentSettings, Home
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.wire.masking import Holder, Terms
-from emberfl_shared.wire.protocol import ERROR_MEANINGS, Assignment, AssignmentKind, Plan
+from emberfl_shared.wire.protocol import Assignment, AssignmentKind, Plan
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 from tests.support.masked import assignment_for
 
 PINNED, OTHER = "a" * 64, "b" * 64

@@ -12,7 +12,7 @@ from emberfl_agent.daemon.supervision.hang_detection import HangTimeout
 from emberfl_agent.daemon.work import failure_policy
 from emberfl_agent.trainer.failures import WorkError, reading_data
 from emberfl_agent.trainer_messages import Saved, Started, Stepped
-from emberfl_shared.wire.protocol import ErrorKind
+from emberfl_shared.wire.troubles import ErrorKind
 
 KINDS = st.sampled_from(get_args(ErrorKind))
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from sqlmodel import update
 
-from emberfl_aggregator.service.jobs import initial_weights, model_files
+from emberfl_aggregator.service.jobs import initial_weights
+from emberfl_aggregator.service.models import model_files
 from emberfl_aggregator.service.transfers import bases, downloads
 from emberfl_aggregator.service.upkeep import backup, inventory
 from emberfl_aggregator.store.stores import StoreUrls

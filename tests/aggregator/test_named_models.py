@@ -2,7 +2,7 @@
 
 import pytest
 
-from emberfl_aggregator.service.jobs import promoting, promotions
+from emberfl_aggregator.service.models import promoting, promotions
 from emberfl_shared.tensors import from_safetensors
 from tests.support.masked_fleet import CAPABLE
 from tests.support.scripted import OPERATOR, PLAIN, ok, weights

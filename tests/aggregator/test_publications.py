@@ -2,7 +2,7 @@
 
 import pytest
 
-from emberfl_aggregator.service.jobs import model_files
+from emberfl_aggregator.service.models import model_files
 from emberfl_aggregator.service.upkeep import backup, inventory
 from emberfl_aggregator.store.stores import StoreUrls
 from emberfl_shared.wire.capabilities import FIRST_RELEASE

@@ -19,7 +19,7 @@ from emberfl_aggregator.store import tables
 from emberfl_aggregator.store.stores import Stores, StoreUrls
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.wire.layout import TensorSpec
-from emberfl_shared.wire.protocol import ERROR_MEANINGS
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 from emberfl_shared.wire.trust import Trust, hash_secret
 
 TASK, STEPS, DEADLINE = "speech", 200, 300.0

@@ -9,7 +9,7 @@ import pytest
 
 from emberfl_agent.commands.doctor import check_clock, check_disk, check_paths
 from emberfl_agent.storage.home import AgentSettings
-from emberfl_shared.wire.protocol import ERROR_MEANINGS
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 from tests.support.fleet import TASKS, events, run, wait_for
 
 FLAWED = TASKS.with_name("flawed.py")

@@ -16,7 +16,8 @@ from emberfl_agent.trainer_messages import Failed, Tried, Try, to_line
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.publishing import archives, signatures
-from emberfl_shared.wire.protocol import ERROR_MEANINGS, TaskCode
+from emberfl_shared.wire.protocol import TaskCode
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 SCORED_SAMPLES = 20
 

@@ -8,7 +8,7 @@ from typing import Literal, NoReturn
 import click
 
 from emberfl_shared.text import printable
-from emberfl_shared.wire.protocol import ErrorKind
+from emberfl_shared.wire.troubles import ErrorKind
 
 Status = Literal["ok", "skipped", "warning", "failed"]
 NAMES_SHOWN = 8

@@ -35,14 +35,8 @@ from emberfl_agent.system import hardware
 from emberfl_shared.fields import Message
 from emberfl_shared.system.logs import event
 from emberfl_shared.system.service_manager import keep_notified
-from emberfl_shared.wire.protocol import (
-    ERROR_MEANINGS,
-    Assignment,
-    CheckIn,
-    Failure,
-    Orders,
-    Progress,
-)
+from emberfl_shared.wire.protocol import Assignment, CheckIn, Failure, Orders, Progress
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 log = logging.getLogger(__name__)
 

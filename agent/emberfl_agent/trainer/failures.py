@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from emberfl_agent.task_params import BadParamsError
 from emberfl_shared.errors import EmberError
 from emberfl_shared.wire.data_trouble import DataTrouble
-from emberfl_shared.wire.protocol import ErrorKind
+from emberfl_shared.wire.troubles import ErrorKind
 
 # torch reports these failed allocations as a plain RuntimeError.
 _ALLOCATION_FAILURES = (

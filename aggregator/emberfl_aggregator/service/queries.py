@@ -151,6 +151,11 @@ def kept_models(session: Session, job: JobRow) -> dict[int, str]:
     return {number: model for number, model in rows if model}
 
 
+def rival_model(job: JobRow) -> str | None:
+    """The promoted model, while the job's gate has it scored. It is among the job's blobs."""
+    return ((job.gate or {}).get("rival") or {}).get("model")
+
+
 def targeted(task: str, labels: Iterable[str]) -> SelectOfScalar[str]:
     """The names of the devices that offer a task and have all these labels."""
     query = select(DeviceRow.name).join(OfferRow).where(OfferRow.task == task)

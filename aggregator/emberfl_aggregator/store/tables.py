@@ -11,7 +11,8 @@ from sqlmodel import Field, SQLModel
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState, RoundState
 from emberfl_shared.views import JobState, TokenKind
 from emberfl_shared.views.models import VersionState
-from emberfl_shared.wire.protocol import AssignmentKind, PauseKind
+from emberfl_shared.wire.protocol import AssignmentKind
+from emberfl_shared.wire.troubles import PauseKind
 
 SessionKind = Literal["link", "browser"]
 AlertSubject = Literal["job", "device"]

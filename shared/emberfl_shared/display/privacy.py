@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from emberfl_shared.views import JobView
 from emberfl_shared.views.privacy import PrivacyView
-from emberfl_shared.wire.protocol import ERROR_MEANINGS
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 OWNERS_REFUSALS = tuple(
     why

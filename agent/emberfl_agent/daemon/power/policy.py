@@ -5,7 +5,7 @@ from datetime import datetime
 
 from emberfl_agent.daemon.power.battery import Battery
 from emberfl_agent.storage.power_settings import Policy, Window
-from emberfl_shared.wire.protocol import PauseKind
+from emberfl_shared.wire.troubles import PauseKind
 
 # A pause ends only this far inside the limit, so that work does not start and stop by turns.
 CHARGE_MARGIN, COOLING_MARGIN = 5, 5.0

@@ -16,7 +16,7 @@ from emberfl_agent.daemon.power.reading import Reading
 from emberfl_agent.daemon.power.sensors import Sensor, SensorReport, read_all, sensors_for
 from emberfl_agent.storage.home import AgentSettings
 from emberfl_shared.system.logs import event
-from emberfl_shared.wire.protocol import PAUSE_MEANINGS, PauseKind
+from emberfl_shared.wire.troubles import PAUSE_MEANINGS, PauseKind
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from emberfl_agent.trainer_messages import Accelerator, Failed, Finished, Placed, Report
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.conditions import AS_EXPECTED, TRAINS_ON, Processor
-from emberfl_shared.wire.protocol import ErrorKind
+from emberfl_shared.wire.troubles import ErrorKind
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from emberfl_agent.system import child_processes, hardware
 from emberfl_agent.trainer_messages import REPORTS, Command, Failed, Report, to_line
-from emberfl_shared.wire.protocol import ErrorKind
+from emberfl_shared.wire.troubles import ErrorKind
 
 MAX_LINE_BYTES = 16 << 20
 TICK_SECONDS = 1.0

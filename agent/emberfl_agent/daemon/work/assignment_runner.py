@@ -32,13 +32,13 @@ from emberfl_shared.wire.job_updates import JobStart
 from emberfl_shared.wire.privacy import protects_nothing
 from emberfl_shared.wire.protocol import (
     Assignment,
-    ErrorKind,
     Failure,
     Plan,
     Progress,
     RemoteCheckpoint,
     Result,
 )
+from emberfl_shared.wire.troubles import ErrorKind
 
 log = logging.getLogger(__name__)
 

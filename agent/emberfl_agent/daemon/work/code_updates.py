@@ -15,7 +15,8 @@ from emberfl_agent.storage.published_tasks import AWAITED, NO_CODE, Held
 from emberfl_agent.storage.spool import is_intact
 from emberfl_agent.trainer_messages import Failed, TaskSource, Tried, Try
 from emberfl_shared.system.logs import event
-from emberfl_shared.wire.protocol import ERROR_MEANINGS, CodeOffer, Orders, TaskCode, TrialVerdict
+from emberfl_shared.wire.protocol import CodeOffer, Orders, TaskCode, TrialVerdict
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 log = logging.getLogger(__name__)
 

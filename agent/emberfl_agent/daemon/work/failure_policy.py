@@ -2,7 +2,7 @@
 
 import errno
 
-from emberfl_shared.wire.protocol import ErrorKind
+from emberfl_shared.wire.troubles import ErrorKind
 
 # A device with nothing to lose tries these a few times. Any other error it reports at once.
 PASSING: tuple[ErrorKind, ...] = (

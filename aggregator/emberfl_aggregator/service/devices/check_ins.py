@@ -28,7 +28,8 @@ from emberfl_aggregator.store.tables import (
     ParticipantRow,
 )
 from emberfl_shared.errors import EmberError
-from emberfl_shared.wire.protocol import ERROR_MEANINGS, PAUSE_MEANINGS, CheckIn, Orders
+from emberfl_shared.wire.protocol import CheckIn, Orders
+from emberfl_shared.wire.troubles import ERROR_MEANINGS, PAUSE_MEANINGS
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ from emberfl_aggregator.store.tables import (
     PublicationRow,
 )
 from emberfl_shared.views import ENDED
-from emberfl_shared.wire.protocol import ERROR_MEANINGS, CodeOffer, TaskCode, TrialVerdict
+from emberfl_shared.wire.protocol import CodeOffer, TaskCode, TrialVerdict
 from emberfl_shared.wire.publications import TRUSTS, Publication
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 
 def trusts(device: DeviceRow, key_id: str) -> bool:

@@ -12,7 +12,8 @@ from sqlmodel import Session, col, delete, select
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.actions import Actor, act, on_job
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.jobs import job_updates, promotions, thinning
+from emberfl_aggregator.service.jobs import thinning
+from emberfl_aggregator.service.models import job_updates, promotions
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.rounds import assignments
 from emberfl_aggregator.service.transfers import bases

@@ -10,8 +10,8 @@ from emberfl_aggregator.decisions import first_model
 from emberfl_aggregator.decisions.first_model import Origin
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import model_files
-from emberfl_aggregator.service.jobs.model_files import INBOX
+from emberfl_aggregator.service.models import model_files
+from emberfl_aggregator.service.models.model_files import INBOX
 from emberfl_shared import class_rows
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.job_spec import JobSpec

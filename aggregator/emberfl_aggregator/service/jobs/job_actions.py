@@ -9,7 +9,8 @@ from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import labels, queries
 from emberfl_aggregator.service.actions import Actor, act, on_job
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.jobs import initial_weights, job_changes, model_files
+from emberfl_aggregator.service.jobs import initial_weights, job_changes
+from emberfl_aggregator.service.models import model_files
 from emberfl_aggregator.service.refusals import ConflictError, UnchangedError
 from emberfl_aggregator.service.rounds import (
     assignments,

@@ -8,8 +8,8 @@ from sqlmodel import Session, select
 
 from emberfl_aggregator.service import queries, spending
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import promotions
-from emberfl_aggregator.service.jobs.promotions import Making
+from emberfl_aggregator.service.models import promotions
+from emberfl_aggregator.service.models.promotions import Making
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.store.models import base_key, promoted_key
 from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes

@@ -12,7 +12,7 @@ from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.service import events, queries, spending
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.jobs import job_updates
+from emberfl_aggregator.service.models import job_updates
 from emberfl_aggregator.service.rounds import assignments
 from emberfl_aggregator.store import round_archive
 from emberfl_aggregator.store.tables import AssignmentRow, EventRow, JobRow, RoundRow, WebhookRow

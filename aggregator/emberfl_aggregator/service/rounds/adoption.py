@@ -21,8 +21,9 @@ from emberfl_aggregator.store.tables import (
     PublicationRow,
     RoundRow,
 )
-from emberfl_shared.wire.protocol import ERROR_MEANINGS, TaskCode
+from emberfl_shared.wire.protocol import TaskCode
 from emberfl_shared.wire.publications import rank
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 
 class Readiness(NamedTuple):

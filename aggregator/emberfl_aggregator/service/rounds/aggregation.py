@@ -23,7 +23,7 @@ from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.jobs import gate
+from emberfl_aggregator.service.models import gate
 from emberfl_aggregator.service.rounds import (
     budgets,
     deliveries,

@@ -29,14 +29,8 @@ from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, Ro
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.privacy.masked_sum import fault_in_envelope
 from emberfl_shared.system.durable import sha256_of
-from emberfl_shared.wire.protocol import (
-    ERROR_MEANINGS,
-    CheckpointNote,
-    Failure,
-    Plan,
-    ProgressNote,
-    Result,
-)
+from emberfl_shared.wire.protocol import CheckpointNote, Failure, Plan, ProgressNote, Result
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 
 def accept_checkpoint(

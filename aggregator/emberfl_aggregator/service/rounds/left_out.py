@@ -10,7 +10,8 @@ from emberfl_aggregator.decisions.task_versions import difference
 from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.rounds import task_versions
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, ParticipantRow
-from emberfl_shared.wire.protocol import PAUSE_MEANINGS, TaskCode
+from emberfl_shared.wire.protocol import TaskCode
+from emberfl_shared.wire.troubles import PAUSE_MEANINGS
 
 MOST_NAMED, MOST_IN_A_SENTENCE = 100, 3
 TELLING_ROUNDS = 10  # up to a device's last turn, in which a failure explains its absence

@@ -6,7 +6,7 @@ from emberfl_aggregator.decisions import run_times
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.jobs import gate
+from emberfl_aggregator.service.models import gate
 from emberfl_aggregator.service.rounds import assignments, round_clock, runs
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
 from emberfl_aggregator.store.tables import (

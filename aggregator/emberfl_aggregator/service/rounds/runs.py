@@ -3,7 +3,7 @@
 from emberfl_aggregator.decisions import program
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.jobs import gate
+from emberfl_aggregator.service.models import gate
 from emberfl_aggregator.service.rounds import left_out
 from emberfl_aggregator.store.tables import JobRow, RoundRow
 from emberfl_shared.views import ENDED

@@ -13,7 +13,7 @@ from emberfl_aggregator.decisions.kinds.base import Kind
 from emberfl_aggregator.decisions.orchestration import driver
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.jobs import gate
+from emberfl_aggregator.service.models import gate
 from emberfl_aggregator.service.rounds import (
     adoption,
     assigning,

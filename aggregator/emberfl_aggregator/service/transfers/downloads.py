@@ -2,7 +2,6 @@
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import gate
 from emberfl_aggregator.service.refusals import BusyError, NotFoundError
 from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.transfers import bases, uploads
@@ -18,7 +17,7 @@ def model(
         assignment = queries.open_assignment(session, device, assignment_id)
         job = session.get_one(JobRow, assignment.job)
         row = queries.round_of(session, assignment)
-        if sha256 not in (job.frozen, job.local_start, row.base_model, gate.rival_model(job)):
+        if sha256 not in (job.frozen, job.local_start, row.base_model, queries.rival_model(job)):
             raise NotFoundError("the assignment has no such model")
         if base is not None and base not in queries.kept_models(session, job).values():
             raise NotFoundError("that base model is not kept")

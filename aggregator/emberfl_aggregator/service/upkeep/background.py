@@ -11,7 +11,8 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from sqlalchemy.exc import DBAPIError
 
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import findings, promotions
+from emberfl_aggregator.service.jobs import findings
+from emberfl_aggregator.service.models import promotions
 from emberfl_aggregator.service.rounds import aggregation, next_runs, round_driver
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection

@@ -10,7 +10,7 @@ from pathlib import Path
 from sqlmodel import Session, col, delete, func, select, update
 
 from emberfl_aggregator.service.access import revocations
-from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.models import promotions
 from emberfl_aggregator.service.upkeep import inventory
 from emberfl_aggregator.service.upkeep.inventory import Findings, Item
 from emberfl_aggregator.store.blobs import FolderStore

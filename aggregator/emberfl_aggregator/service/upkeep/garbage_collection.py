@@ -12,14 +12,8 @@ from sqlmodel import Session, col, select
 
 from emberfl_aggregator.service import events, queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import (
-    deletion,
-    gate,
-    model_files,
-    promotions,
-    publications,
-    thinning,
-)
+from emberfl_aggregator.service.jobs import deletion, publications, thinning
+from emberfl_aggregator.service.models import model_files, promotions
 from emberfl_aggregator.service.rounds import unmasking
 from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder, promoted_key
@@ -66,7 +60,7 @@ def needed_models(session: Session, job: JobRow) -> tuple[set[str], set[str]]:
     own_frozen = None if job.base_state else job.frozen
     pinned = {
         *filter(None, (own_frozen, job.local_start, job.initial, job.restart_model)),
-        *filter(None, [gate.rival_model(job)]),
+        *filter(None, [queries.rival_model(job)]),
         *trained_on,
     }
     if job.state in ("finished", "cancelled"):  # One that has failed may be resumed.

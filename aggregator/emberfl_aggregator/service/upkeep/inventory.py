@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pydantic import Field, TypeAdapter, ValidationError
 from sqlmodel import Session, col, func, select
 
-from emberfl_aggregator.service.jobs import promotions, publications
+from emberfl_aggregator.service.jobs import publications
+from emberfl_aggregator.service.models import promotions
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
 from emberfl_aggregator.store.models import base_key, layout_key, model_key, promoted_key

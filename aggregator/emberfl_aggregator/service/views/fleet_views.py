@@ -26,8 +26,8 @@ from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Aggregator, moment
 from emberfl_aggregator.service.devices import clones
-from emberfl_aggregator.service.jobs import promotions
 from emberfl_aggregator.service.labels import meant
+from emberfl_aggregator.service.models import promotions
 from emberfl_aggregator.service.rounds.quarantine import BARRED, quarantines
 from emberfl_aggregator.service.views import round_views
 from emberfl_aggregator.service.views.progress import Progress
@@ -53,7 +53,7 @@ from emberfl_shared.views import (
     Share,
 )
 from emberfl_shared.wire.conditions import TRAINS_ON, unit_of
-from emberfl_shared.wire.protocol import PAUSE_MEANINGS
+from emberfl_shared.wire.troubles import PAUSE_MEANINGS
 
 HISTORY = 50
 KEY_HOLDER = "key-holder"  # A search for it finds them, as one for a state does.

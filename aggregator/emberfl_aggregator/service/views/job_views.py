@@ -7,11 +7,10 @@ from sqlmodel import Session, col, func, select
 from emberfl_aggregator.decisions import advice, schedule, selection
 from emberfl_aggregator.service import paging, queries, spending
 from emberfl_aggregator.service.context import Aggregator, moment
-from emberfl_aggregator.service.jobs import promotions
-from emberfl_aggregator.service.jobs.job_updates import rounds_done
+from emberfl_aggregator.service.models import jumps, promotions
+from emberfl_aggregator.service.models.job_updates import rounds_done
 from emberfl_aggregator.service.rounds import (
     conditions,
-    jumps,
     left_out,
     liveness,
     planning,

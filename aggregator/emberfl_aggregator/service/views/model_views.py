@@ -6,7 +6,7 @@ from itertools import groupby
 from sqlmodel import Session, col, or_, select
 
 from emberfl_aggregator.service.context import Aggregator, moment
-from emberfl_aggregator.service.jobs import promotions
+from emberfl_aggregator.service.models import promotions
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.store.tables import JobRow, PromotionRow

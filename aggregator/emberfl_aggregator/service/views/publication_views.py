@@ -14,8 +14,8 @@ from emberfl_aggregator.service.views.progress import Progress
 from emberfl_aggregator.store.tables import DeviceRow, JobRow, PublicationRow
 from emberfl_shared.views import ENDED
 from emberfl_shared.views.publications import PublicationView
-from emberfl_shared.wire.protocol import ERROR_MEANINGS
 from emberfl_shared.wire.publications import Publication, key_fingerprint, key_id, rank
+from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 _TROUBLE_FIRST = ("refused", "awaited", "untrusting")
 

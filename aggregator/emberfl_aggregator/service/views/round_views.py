@@ -12,7 +12,7 @@ from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Aggregator, moment
-from emberfl_aggregator.service.rounds import jumps
+from emberfl_aggregator.service.models import jumps
 from emberfl_aggregator.service.views.progress import Progress
 from emberfl_aggregator.store import round_archive
 from emberfl_aggregator.store.tables import (

@@ -6,7 +6,8 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from emberfl_aggregator.service.jobs import deletion, job_actions, model_files, promoting
+from emberfl_aggregator.service.jobs import deletion, job_actions
+from emberfl_aggregator.service.models import model_files, promoting
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.views import job_views, round_views
 from emberfl_aggregator.web.callers import Service

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from emberfl_aggregator.service.jobs import promoting
+from emberfl_aggregator.service.models import promoting
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.views import model_views
 from emberfl_aggregator.web.callers import Service

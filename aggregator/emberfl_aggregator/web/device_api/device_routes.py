@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 
 from emberfl_aggregator.service.devices import code_offers, enrolment
-from emberfl_aggregator.service.jobs import job_updates
+from emberfl_aggregator.service.models import job_updates
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.service.rounds import deliveries
 from emberfl_aggregator.web import workers

@@ -11,13 +11,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from emberfl_aggregator.decisions.planning.advice import advise
-from emberfl_aggregator.service.jobs import (
-    deletion,
-    findings,
-    initial_weights,
-    job_actions,
-    model_files,
-)
+from emberfl_aggregator.service.jobs import deletion, findings, initial_weights, job_actions
+from emberfl_aggregator.service.models import model_files
 from emberfl_aggregator.service.paging import Window
 from emberfl_aggregator.service.refusals import ArrivingError
 from emberfl_aggregator.service.transfers.bases import NoSenderError

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
 
-from emberfl_aggregator.service.jobs import promoting
+from emberfl_aggregator.service.models import promoting
 from emberfl_aggregator.service.views import model_views
 from emberfl_aggregator.web.callers import Service, reader
 from emberfl_aggregator.web.operator_api.job_routes import KeptOrLatest

@@ -10,8 +10,8 @@ from sqlmodel import Session, col, delete
 from emberfl_aggregator.service import labels, queries
 from emberfl_aggregator.service.actions import Actor, act, check, on_job, on_model
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.jobs import job_updates, model_files, promotions
-from emberfl_aggregator.service.jobs.promotions import KEPT, SERVED, Making
+from emberfl_aggregator.service.models import job_updates, model_files, promotions
+from emberfl_aggregator.service.models.promotions import KEPT, SERVED, Making
 from emberfl_aggregator.service.refusals import ConflictError, NotFoundError, UnchangedError
 from emberfl_aggregator.store.models import ModelStore, promoted_key
 from emberfl_aggregator.store.tables import JobRow, PromotedLocalRow, PromotionRow, ScoresRow

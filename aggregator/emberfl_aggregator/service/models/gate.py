@@ -12,8 +12,8 @@ from emberfl_aggregator.decisions import gate
 from emberfl_aggregator.decisions.gate import Before, Pair
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
-from emberfl_aggregator.service.jobs import model_files, promoting, promotions
-from emberfl_aggregator.service.jobs.promotions import Making
+from emberfl_aggregator.service.models import model_files, promoting, promotions
+from emberfl_aggregator.service.models.promotions import Making
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, PromotionRow, RoundRow
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.fields import Message
@@ -51,16 +51,11 @@ def open_contest(tx: Transaction, job: JobRow, spec: JobSpec) -> None:
         ).model_dump(mode="json")
 
 
-def rival_model(job: JobRow) -> str | None:
-    """It is among the job's blobs."""
-    return ((job.gate or {}).get("rival") or {}).get("model")
-
-
 def rival_for(
     session: Session, job: JobRow, assignment: AssignmentRow
 ) -> tuple[Rival | None, AcceptedUpdate | None]:
     """With the device's local tensors for it."""
-    if not rival_model(job):
+    if not queries.rival_model(job):
         return None, None
     contest = _Contest.model_validate(job.gate)
     key = (assignment.device, contest.name, contest.version or 0)

@@ -10,8 +10,7 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.decisions.lineage import Lineage, jumps_behind, lineage_of
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
-from emberfl_aggregator.service.jobs import promotions
-from emberfl_aggregator.service.rounds import jumps
+from emberfl_aggregator.service.models import jumps, promotions
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
