@@ -27,6 +27,7 @@ class Promotions:
         files.finish_placing()
         self.installed = InstalledModels(held=files.held())
         self._told: InstalledModels | None = None
+        self._has_heard = False
         self._changed = asyncio.Event()
         self._placing = asyncio.Lock()
 
@@ -41,7 +42,8 @@ class Promotions:
         """The aggregator has answered a check-in that carried `told`."""
         awaited = [promotion for promotion in offered if promotion not in self.installed.held]
         self._told = (told or self._told) if awaited == offered else None
-        if awaited != self.installed.awaited:
+        if awaited != self.installed.awaited or not self._has_heard:
+            self._has_heard = True
             self.installed = InstalledModels(held=self.installed.held, awaited=awaited)
             self.reconsider()
 
@@ -80,6 +82,8 @@ class Promotions:
             self._changed.set()
 
     async def _fetch_all(self) -> None:
+        if not self._has_heard:  # A download that a cut interrupted may still be wanted.
+            return
         with suppress(OSError):
             self._files.tidy(self.installed.awaited)
         if "data_cap" in self._device.power.pauses:
