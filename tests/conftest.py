@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -46,6 +47,16 @@ def shared_stores():
     if "EMBERFL_TEST_POSTGRES" not in os.environ:
         pytest.skip("needs PostgreSQL and S3: run under `python -m tests.support.servers`")
     return shared_urls()
+
+
+def pytest_collection_modifyitems(items):
+    """Those that may take longest go first, so that no core is idle at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+def pytest_collection_finish():
+    """Each full collection would walk through all that torch and the others have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

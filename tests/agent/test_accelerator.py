@@ -67,7 +67,7 @@ def on_broken_gpu(tmp_path, monkeypatch, fault, setting):
 
 @pytest.mark.slow
 @without_gpu
-@pytest.mark.parametrize("fault", [pytest.param("raises", marks=pytest.mark.slow), "dies"])
+@pytest.mark.parametrize("fault", [pytest.param("raises", marks=pytest.mark.long), "dies"])
 def test_a_gpu_that_fails_is_tried_once_and_the_cpu_does_the_work(tmp_path, monkeypatch, fault):
     (one, two), tries = on_broken_gpu(tmp_path, monkeypatch, fault, "auto")
     assert tries == 1
@@ -84,7 +84,10 @@ def test_a_gpu_that_was_insisted_on_is_not_swapped_for_the_cpu(tmp_path, monkeyp
 
 @without_gpu
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "cause"), [("unseen", "gpu_unseen"), ("raises", "gpu_failed")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("unseen", "gpu_unseen"), pytest.param("raises", "gpu_failed", marks=pytest.mark.long)],
+)
 def test_a_gpu_that_comes_late_is_used_by_the_same_job(tmp_path, monkeypatch, fault, cause):
     source = stand_in(tmp_path, monkeypatch, fault)
     (tmp_path / "etc" / "nv_tegra_release").mkdir(parents=True)
@@ -104,8 +107,8 @@ def test_a_gpu_that_comes_late_is_used_by_the_same_job(tmp_path, monkeypatch, fa
     assert asyncio.run(processors()) == [cause, "gpu"]
 
 
+@pytest.mark.long
 @without_gpu
-@pytest.mark.slow
 def test_check_task_tells_an_inexact_gpu_from_lost_state(tmp_path, monkeypatch):
     source = stand_in(tmp_path, monkeypatch, "works", "Scattering")
     findings, cost = asyncio.run(check_task(source, JOB, 1, "auto"))

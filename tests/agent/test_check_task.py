@@ -56,7 +56,9 @@ def test_each_piece_of_lost_state_is_named(tmp_path):
     [
         ("Unseeded", "randomness", "different from the start: task.generator"),
         ("NoisyData", "randomness", "reading a sample"),
-        ("Unordered", "data order", "step 1 gets other samples"),
+        pytest.param(
+            "Unordered", "data order", "step 1 gets other samples", marks=pytest.mark.long
+        ),
         ("Unloadable", "state", "could not be restored"),
         ("Closure", "state", "first differs at step 11"),
         ("NeedsParams", "training", "KeyError: 'outputs'"),

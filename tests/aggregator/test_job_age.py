@@ -70,7 +70,7 @@ def steps_by_statement(folder, rounds, thinned):
     return steps
 
 
-@pytest.mark.parametrize("thinned", [False, True])
+@pytest.mark.parametrize("thinned", [pytest.param(False, marks=pytest.mark.long), True])
 def test_no_statement_works_harder_for_a_job_that_is_16_times_as_old(
     tmp_path, monkeypatch, thinned
 ):

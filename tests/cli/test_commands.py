@@ -111,7 +111,7 @@ def demo(*options):
     return json.loads(process.stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_learns_through_its_cuts_and_stays_up():
     command = [sys.executable, "-m", "emberfl_cli", "demo", "--json", "--stay"]
     command += ["--devices", "2", "--rounds", "5", "--power-cuts", "2"]

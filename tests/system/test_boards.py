@@ -36,7 +36,7 @@ def status(agent):
     return run_agent("status", "--home", agent.home).stdout
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_gpu_that_only_the_service_cannot_open_is_named_before_any_job(fleet, tmp_path):
     sandbox = jetson(tmp_path / "sandbox", "unseen")
     (tmp_path / "sandbox/proc/self").mkdir(parents=True)

@@ -86,7 +86,7 @@ def test_the_clock_and_the_disk(tmp_path, monkeypatch):
         assert check_disk(tmp_path / "spool").status == status
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_leaves_a_running_round_alone_and_sees_the_link_go(fleet, tmp_path):
     agent = fleet.add("pi")
     fleet.submit(steps=100_000, checkpoint=50, params={"step_seconds": 0.05})
