@@ -15,7 +15,7 @@ SET = {
     "task": "one that devices offer",
     "rounds": "",
     "devices_per_round": 'or a share of the fleet, such as "60%"',
-    "steps": "each device's work in a round",
+    "steps": "each device's work in a round; or write epochs in its place",
     "batch_size": "",
     "learning_rate": "",
     "deadline": 'of a round; or a length such as "10m"',
@@ -52,7 +52,6 @@ def job_toml(spec: JobSpec, remarks: Sequence[str] = ()) -> str:
         *(line(key, comment) for key, comment in SET.items()),
         "",
         *(line(key, comment, "# " * (key not in changed)) for key, comment in SUGGESTED.items()),
-        f"{'# epochs = 1':<{COMMENT_COLUMN}} # in place of steps",
         '# every = "24h"'.ljust(COMMENT_COLUMN)
         + " # or a cron line: train `rounds` more each time",
         "",

@@ -140,7 +140,8 @@ def test_a_promoted_model_is_offered_until_it_is_held_and_outlives_its_round(ser
     newer = ok(promote(server)).json()
     server.settle()
     assert [p.round for p in late.check_in().promotions] == [6]
-    assert [b for b in server.blobs() if "promoted" in b] == [f"promoted/{newer['sha256']}"]
+    kept = {f"promoted/{sha256}" for sha256 in (newer["sha256"], promotion.sha256)}
+    assert {b for b in server.blobs() if "promoted" in b} == kept, "the one before can come back"
 
 
 def test_promoting_what_does_not_exist_says_what_does(server):

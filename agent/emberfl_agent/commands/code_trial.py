@@ -8,6 +8,7 @@ import hashlib
 import shutil
 import socket
 import sys
+from typing import Any
 
 from emberfl_agent.commands.trial_run import TrialRun, TrialRunError, give_way
 from emberfl_agent.daemon.work.failure_policy import kind_of_spool_error
@@ -43,7 +44,7 @@ def install(request: Try) -> Failed | None:
 
 async def take_a_step(request: Try) -> Tried | Failed:
     offer, signed = request.offer, request.offer.publication
-    settings = dict(offer.recipe or {}) | {"task": signed.task, "name": "trial"}
+    settings: dict[str, Any] = dict(offer.recipe or {}) | {"task": signed.task, "name": "trial"}
     job = JobSpec.model_construct(**settings, evaluation_samples=SCORED_SAMPLES)
     shutil.rmtree(request.scratch, ignore_errors=True)
     trial = TrialRun(request.scratch, request.source, job, request.threads, request.accelerator)

@@ -14,7 +14,7 @@ from emberfl_shared.privacy.envelopes import device_key
 from emberfl_shared.settings_file import suggest, validate
 
 
-class _Key(click.ParamType):
+class _Key(click.ParamType):  # type: ignore[type-arg]  # Older clicks take no argument.
     name = "key"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:

@@ -70,7 +70,7 @@ class PublishedTasks:
     def is_older(self, publication: Publication, own: TaskCode | None) -> bool:
         """The very one that was taken last may come again, as its files may have been damaged."""
         highest = self._tasks.get(publication.task, _Versions()).highest
-        return rank(publication.version) < rank(own and own.version) or any(
+        return rank(publication.version) < rank(own.version if own else None) or any(
             rank(publication.version) <= rank(taken.version)
             and publication.signed_bytes() != taken.signed_bytes()
             for key, taken in highest.items()

@@ -15,6 +15,7 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.statistics import counting
 from emberfl_shared.statistics.counting import ColumnCounter
 from emberfl_shared.statistics.exact_sums import Floats
+from emberfl_shared.tables.headers import Header
 from emberfl_shared.tables.numerals import Mark
 from emberfl_shared.tables.reading import headings_of, read_table
 from emberfl_shared.tables.rows import AmbiguousNumberError, Rows
@@ -101,7 +102,8 @@ def _tables(data: Path, label: str, tick: Tick) -> dict[Path, list[str]]:
 def _blocks(
     path: Path, headings: list[str], decimal: Mark | None, texts: set[str]
 ) -> Iterator[tuple[Rows, dict[str, Floats]]]:
-    header, mark = None, None
+    header: Header | None = None
+    mark: Mark | None = None
     for section in read_table(path, headings):
         names = [name for name in section.header.names if counting.is_fit_to_name(name)]
         names = [name for name, count in Counter(names).items() if count == 1]
@@ -119,7 +121,7 @@ def _samples_among(rows: Rows, names: list[str], values: Floats) -> Any:
     """Not a row of units or of dashes, nor a total that a spreadsheet has added."""
     finite, texts = np.isfinite(values), np.isinf(values)
     numeric = finite.mean(axis=0) > 0.5
-    kept = finite.any(axis=1) | ~texts[:, numeric].any(axis=1)
+    kept: Any = finite.any(axis=1) | ~texts[:, numeric].any(axis=1)
     ruled = ~finite.any(axis=1)
     for name, is_text in zip(names, texts.T, strict=True):
         if ruled.any():

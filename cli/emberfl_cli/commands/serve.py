@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from pydantic import TypeAdapter, ValidationError
 
 from emberfl_cli.commands.store_options import store_options
-from emberfl_shared.job_spec import Deadline
 from emberfl_shared.system import logs
 from emberfl_shared.system.commands import EXISTING_FILE, log_format_option, needs_extra
 
@@ -16,13 +14,17 @@ if TYPE_CHECKING:
     from emberfl_aggregator.store.stores import StoreUrls
 
 
-def _seconds_kept(_context: click.Context, _option: click.Parameter, typed: str) -> float:
+def _seconds_kept(typed: str) -> float:
+    from pydantic import TypeAdapter, ValidationError
+
+    from emberfl_shared.job_spec import Deadline
+
     try:
         return (
             math.inf if typed == "forever" else TypeAdapter[float](Deadline).validate_python(typed)
         )
     except ValidationError:
-        raise click.BadParameter(f"{typed!r} is neither a time such as 90d, nor forever") from None
+        raise click.UsageError("--keep-history takes a time such as 90d, or forever") from None
 
 
 @click.command()
@@ -55,7 +57,6 @@ def _seconds_kept(_context: click.Context, _option: click.Parameter, typed: str)
     "--keep-history",
     default="14d",
     metavar="TIME|forever",
-    callback=_seconds_kept,
     help="For so long a round keeps what each device did in it. Its figures stay for ever.",
 )
 @log_format_option
@@ -68,7 +69,7 @@ def serve(
     tls_ca: Path | None,
     heartbeat: float,
     webhook: str | None,
-    keep_history: float,
+    keep_history: str,
     log_format: str,
 ) -> None:
     """Run the aggregator. The first start makes its CA and operator.json."""
@@ -80,7 +81,6 @@ def serve(
     certificate = OperatorCertificate(tls_cert, tls_key, tls_ca) if tls_cert and tls_key else None
     if certificate is None and (tls_cert or tls_key or tls_ca):
         raise click.UsageError("your own certificate needs both --tls-cert and --tls-key")
+    kept = _seconds_kept(keep_history)
     logs.configure(log_format)
-    serving.serve(
-        urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook, keep_history
-    )
+    serving.serve(urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook, kept)

@@ -8,7 +8,7 @@ from emberfl_shared.privacy.sections import Vector, exact
 Figures = dict[str, list[int]]  # sections' sums, by name
 
 _WIDE_BYTES, _PLACES = 64, 192  # binary places: enough for the square of a float
-_LARGEST = 1 << 300
+_LARGEST = Fraction(1 << 300)
 
 
 def counts(name: str, values: Sequence[int]) -> Vector:

@@ -101,7 +101,7 @@ class Totals:
     def model(self, layout: Layout, base: Tensors) -> Tensors | None:
         """The weighted mean. None if too few of the members trained."""
         rounding = self._rounding(layout)
-        return rounding and rounding.mean(self._total, base, len(self.trained))
+        return rounding.mean(self._total, base, len(self.trained)) if rounding else None
 
     def ranges(self, layout: Layout) -> Ranges:
         """For the next round's grid."""

@@ -33,7 +33,7 @@ _HEAD = f"{REPORT}samples"
 
 
 def sections_of(report: DataReport) -> Vector:
-    columns, labels, bins = {}, {}, Counter[bytes]()
+    columns, labels, bins = {}, dict[bytes, int](), Counter[bytes]()
     for column in report.columns:
         key = _SHAPE.pack(column.width, column.place) + column.name.encode()
         columns[key] = _packed(column)

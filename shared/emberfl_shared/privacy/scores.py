@@ -47,8 +47,8 @@ def _sections(evaluation: Evaluation, prefix: str) -> tuple[Vector, dict[str, Re
     for name, mean in evaluation.metrics.items():
         vector |= reals(f"{prefix}mean/{name}", [Fraction(mean) * evaluation.samples])
     if errors:
-        sums = [
-            (*moments(e.count, e.target_mean, e.target_squares), e.squared, e.absolute)
+        sums: list[list[float | Fraction]] = [
+            [*moments(e.count, e.target_mean, e.target_squares), e.squared, e.absolute]
             for e in errors
         ]
         vector |= reals(f"{prefix}errors", (value for column in sums for value in column))

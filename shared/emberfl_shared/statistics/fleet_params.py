@@ -93,7 +93,7 @@ def _likely_label(statistics: Columns) -> str:
     fitting = [n for n, c in statistics.items() if len(c.counts) > 1 and c.rare < c.count / 2]
     usual = [name for name in _LABEL_NAMES if name in fitting]
     texts = [name for name in fitting if statistics[name].mean is None]
-    if likely := usual or next((names for names in (texts, fitting) if len(names) == 1), None):
+    if likely := usual or [names[0] for names in (texts, fitting) if len(names) == 1]:
         return likely[0]
     choice = f"one of {', '.join(fitting)}" if fitting else "none has two common values"
     raise EmberError(f"name the column of classes as the label: {choice}")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
 from emberfl_aggregator.decisions import budgets, candidates, rounds, schedule, stand_ins, waiting
 from emberfl_aggregator.decisions.kinds.base import Kind
@@ -209,7 +210,8 @@ class VirtualJob:
         self._workforce.release(assignment.device)
         if assignment.counted_in:
             self.round.counted.append(assignment)
-            record, turns = self.fleet.records[assignment.device], assignment.attempt.made_for.turns
+            record = self.fleet.records[assignment.device]
+            turns = cast(VirtualRound, assignment.attempt.made_for).turns
             record.counted += 1
             if turns and record.counted >= turns:
                 self.fleet.spent.add(assignment.device)

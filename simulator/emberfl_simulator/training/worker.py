@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-from emberfl_agent.storage.home import MIN_SAMPLES
 from emberfl_agent.task import Dataset
 from emberfl_agent.trainer import describing, weights
 from emberfl_agent.trainer.failures import WorkError
@@ -21,6 +20,7 @@ from emberfl_agent.trainer.private import planning
 from emberfl_agent.trainer.private.private_loop import PrivateLoop
 from emberfl_agent.trainer.scoring.evaluation import check_labels, evaluate
 from emberfl_agent.trainer.seeding import seed_everything, seed_for_data
+from emberfl_agent.trainer_messages import MIN_SAMPLES
 from emberfl_aggregator.decisions import first_model, labels
 from emberfl_aggregator.decisions.kinds import describe
 from emberfl_aggregator.decisions.merging import screening
@@ -130,10 +130,9 @@ def _first(setup: Setup) -> tuple[Layout, Tensors, bool]:
     )
     initial = first_model.without(initial, job.reinitialize)
     seeded = weights.read_weights(learner.model, distinct(layout))
-    notes = _notes(job)
-    before = notes and class_rows.names_in(
-        notes.task, notes.params, notes.model_dump()["statistics"]
-    )
+    before = None
+    if notes := _notes(job):
+        before = class_rows.names_in(notes.task, notes.params, notes.model_dump()["statistics"])
     after = class_rows.names_in(job.task, job.params, setup.model_dump()["statistics"])
     whole = first_model.combine(layout, seeded, initial, before, after)
     return layout, whole, all(np.array_equal(seeded[name], whole[name]) for name in kept(layout))

@@ -148,7 +148,8 @@ class CodeUpdates:
         return self._device.spool.path / "published"
 
     def _sweep(self) -> None:
-        self._published.sweep(self._device.settings.tasks, self.offer and self.offer.publication)
+        offered = self.offer.publication if self.offer else None
+        self._published.sweep(self._device.settings.tasks, offered)
 
     def _own_changed(self) -> None:
         for task, own in self._own.codes.items():

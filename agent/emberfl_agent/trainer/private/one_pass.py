@@ -209,7 +209,7 @@ class _Layers(TorchFunctionMode):
         return outputs
 
     def _by_sample(self, folded: Tensor) -> Tensor:
-        return _in_full_precision(folded.unflatten(0, (self._count, -1)))
+        return _in_full_precision(torch.unflatten(folded, 0, (self._count, -1)))
 
     def _add(self, parameter: Tensor, use: SampleGradients) -> None:
         if id(parameter) in self._positions:

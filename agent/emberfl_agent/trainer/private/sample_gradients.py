@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 # Gradients that cancel leave a square so small that rounding could hide all of it.
 _ROUNDING = 1e-6
@@ -93,7 +94,7 @@ class OfConvolution(SampleGradients):
             patches = self._patches(some).movedim(-3, -1)  # Whole pixels are copied faster.
             patches = patches.reshape(len(patches), self._places, -1)
             torch.matmul(self._by_place(some).mT, patches, out=whole[some])
-        return whole.unflatten(2, (height, width, channels)).movedim(-1, 2)
+        return torch.unflatten(whole, 2, (height, width, channels)).movedim(-1, 2)
 
     def cheapest(self) -> SampleGradients:
         if self.groups > 1 or not _is_wide(self._places, self.shape[1:].numel(), self.shape[0]):
@@ -122,10 +123,10 @@ class OfConvolution(SampleGradients):
         count = len(self.inputs)
         inputs, outputs = (t.transpose(0, 1).flatten(1, 2) for t in (self.inputs, self.outputs))
         shape = (count * self.shape[0], *self.shape[1:])
-        gradients: Tensor = torch.nn.grad.conv2d_weight(  # type: ignore[no-untyped-call]
+        gradients: Tensor = conv2d_weight(  # type: ignore[no-untyped-call]
             inputs, shape, outputs, self.stride, self.padding, self.dilation, count * self.groups
         )
-        return gradients.unflatten(0, (count, -1))
+        return torch.unflatten(gradients, 0, (count, -1))
 
 
 @dataclass

@@ -45,7 +45,7 @@ class SecretDraws:
         """
         values = torch.empty(count + count % 2, dtype=torch.float32)
         buffer = bytearray(12 * min(len(values) // 2, _PAIRS) + 64)
-        for piece in values.split(2 * _PAIRS) if count else ():
+        for piece in torch.split(values, 2 * _PAIRS) if count else ():
             pairs = len(piece) // 2
             self._stream.update_into(_ZEROS[: 12 * pairs], buffer)
             wide = torch.frombuffer(buffer, dtype=torch.int64, count=pairs)

@@ -99,7 +99,8 @@ def end_run(tx: Transaction, job: JobRow) -> tuple[str, int] | None:
     assert tx.models
     contest, job.gate = _Contest.model_validate(job.gate) if job.gate else None, None
     number, model = model_files.kept_model(tx.session, job, None)
-    row, verdict = promoting.entry(tx.session, job, number, rule), contest and contest.verdict
+    row = promoting.entry(tx.session, job, number, rule)
+    verdict = contest.verdict if contest else None
     if fault := promoting.clash(tx.session, row):
         verdict = Verdict(ships=False, reason=fault)
     row.verdict = verdict.model_dump(mode="json", exclude_defaults=True) if verdict else None

@@ -11,7 +11,7 @@ from emberfl_aggregator.store.tables import JobRow, RoundRow
 
 def of(session: Session, job: JobRow) -> list[Jump]:
     """Oldest first."""
-    found = {}
+    found: dict[int, Jump] = {}
     for column, is_rollback in ((RoundRow.started_from, False), (RoundRow.rolled_back_to, True)):
         rows = select(RoundRow.number, column).where(RoundRow.job == job.name, col(column) >= 0)
         found |= {number: Jump(number, to or 0, is_rollback) for number, to in session.exec(rows)}

@@ -136,8 +136,9 @@ def ship(tx: Transaction, job: JobRow, staged: Staged) -> None:
         _retire(tx, trial, "spent")
         record(tx, row)
         for device, update in staged.locals.items():
-            key = {"device": device, "name": row.name, "version": row.version}
-            tx.session.add(PromotedLocalRow(**key, **dict(update)))
+            tx.session.add(
+                PromotedLocalRow(device=device, name=row.name, version=row.version, **dict(update))
+            )
         row.state = "trial"
         if not row.first:
             _make_current(tx, row, earlier)

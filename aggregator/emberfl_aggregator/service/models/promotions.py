@@ -191,7 +191,7 @@ def as_whole(row: PromotionRow) -> Promotion | None:
 
 def offer_whole_files(aggregator: Aggregator) -> None:
     """To older agents, once the frozen tensors are here. With local ones there is no such file."""
-    unmeasured = (col(PromotionRow.in_parts), col(PromotionRow.whole_sha256).is_(None))
+    unmeasured = (col(PromotionRow.in_parts).is_(True), col(PromotionRow.whole_sha256).is_(None))
     with aggregator.database.read() as session:
         rows = where(session, _STATE.in_(SERVED), *unmeasured)
         waiting = [(row, Making.model_validate(row.making)) for row in rows]

@@ -183,7 +183,7 @@ def _deliver(
     participant.failures_in_a_row = participant.rests_until = 0  # The clock may have gone back.
     participant.step_seconds = result.step_seconds or participant.step_seconds
     if KINDS[queries.round_of(tx.session, assignment).kind].trains and not assignment.scores_only:
-        assignment.summary = summary and summary.model_dump()
+        assignment.summary = summary.model_dump() if summary else None
         job = tx.session.get_one(JobRow, assignment.job)
         conditions.hear_training(device, job, result.concerns)
         conditions.hear_loss(tx, assignment, result.concerns)

@@ -38,7 +38,7 @@ def show_model(aggregator: Aggregator, name: str) -> ModelView:
 def show_promotion(aggregator: Aggregator, name: str) -> PromotionView:
     """Of the newest version that devices are to hold."""
     with aggregator.database.read() as session:
-        if not (rows := promotions.where(session, name == _NAME, _SERVED)):
+        if not (rows := promotions.where(session, _NAME.in_([name]), _SERVED)):
             raise NotFoundError(f"the model {name!r} has been withdrawn")
         row = rows[-1]
         holding, lacking, _ = promotions.holders(session, row)

@@ -24,7 +24,10 @@ _JOB_GAUGES: dict[str, tuple[str, Reading]] = {
     "rounds_planned": ("Rounds in all.", lambda job: job.rounds_planned),
     "stalled": ("1 if it cannot go on as things are.", lambda job: job.stalled),
     "seconds_left": ("Absent while it is uncertain.", lambda job: job.seconds_left),
-    "epsilon_spent": ("The most, by any device.", lambda j: j.privacy and j.privacy.epsilon_spent),
+    "epsilon_spent": (
+        "The most, by any device.",
+        lambda job: job.privacy.epsilon_spent if job.privacy else None,
+    ),
     "round_seconds": ("The open round's age.", lambda j: j.current.seconds if j.current else None),
     "round_updates": ("In the open round.", lambda j: j.current.updates if j.current else None),
 }
