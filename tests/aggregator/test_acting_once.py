@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.scripted import OPERATOR, PLAIN, ok, weights
 
+pytestmark = pytest.mark.slow
+
 ACTIONS = {
     "pause": ("POST", "/jobs/job/pause", None),
     "cancel": ("POST", "/jobs/job/cancel", None),
@@ -79,7 +81,6 @@ def test_a_rollback_repeated_after_good_rounds_keeps_them(server, other):
     assert (after["rounds_planned"], server.model()["w"][0]) == (21, 6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("action", ["promote", "promote the latest"])
 def test_a_promotion_is_not_repeated_with_another_model(server, action):
     server.join("a")
@@ -91,7 +92,6 @@ def test_a_promotion_is_not_repeated_with_another_model(server, action):
     assert ok(do(server, action, tag)).json()["round"] == 2
 
 
-@pytest.mark.slow
 def test_progress_stops_only_what_depends_on_the_latest_round(server, other):
     tag = look(server)
     train(server)

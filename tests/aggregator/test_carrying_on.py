@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.scripted import ok, weights
 
+pytestmark = pytest.mark.slow
+
 
 def at_work(server, job="job"):
     current = server.job(job)["current"]
@@ -24,7 +26,6 @@ def everyone_but(server, *gone):
     return [device for device in server.devices if device not in gone]
 
 
-@pytest.mark.slow
 def test_a_dead_device_gets_a_stand_in_well_before_the_deadline(server):
     dead, alive = timed_fleet(server, 3)
     ok(alive.deliver(weights(2)))
@@ -48,7 +49,6 @@ def test_a_quick_reboot_brings_no_stand_in(server):
     assert server.job()["current"]["notes"] == {}
 
 
-@pytest.mark.slow
 def test_a_replaced_device_that_returns_keeps_its_work(server):
     away, alive = timed_fleet(server, 3)
     first = away.assignment()
@@ -71,7 +71,6 @@ def test_a_device_too_slow_for_the_deadline_gets_a_stand_in(server):
     assert "it needs" in server.job()["current"]["notes"][slow.name]
 
 
-@pytest.mark.slow
 def test_without_replacement_nobody_stands_in(server):
     dead, _ = timed_fleet(server, 3, replacement="none")
     server.wait(400, alive=everyone_but(server, dead))

@@ -15,6 +15,8 @@ from emberfl_shared.wire.promotion_parts import PromotionParts
 from tests.support import bases
 from tests.support.scripted import PLAIN, ok, weights
 
+pytestmark = pytest.mark.slow
+
 NEW = Capabilities(version="0.3.0", can=[*CAN, LASTING_STORAGE])
 MODEL = weights() | {"other": np.arange(5000, dtype=np.float32)}
 
@@ -103,7 +105,6 @@ def test_states_follow_rollbacks_and_stay_only_while_a_model_can_use_them(server
     assert "local_tensors" in server.job()["labels_unchecked"]
 
 
-@pytest.mark.slow
 def test_they_carry_over_and_stay_until_the_later_job_has_its_own(server, pair):
     a, _ = pair
     server.start(MODEL, {"other": "local"}, rounds=4, keep_models=2, **PLAIN)

@@ -8,6 +8,8 @@ from emberfl_aggregator.decisions.kinds import train
 from emberfl_aggregator.service.rounds import round_clock
 from tests.support.scripted import ok, weights
 
+pytestmark = pytest.mark.slow
+
 STEPS, TICK = 50, 29  # A device that checks in that often is never silent.
 
 
@@ -62,7 +64,6 @@ def submit(server, name="job", **settings):
     ok(server.submit(name, **defaults | settings))
 
 
-@pytest.mark.slow
 def test_two_jobs_both_learn_from_fast_and_slow_devices_and_are_scored_on_all(server):
     seconds = {"fast-1": 0, "fast-2": 0, "slow-1": 40, "slow-2": 40}
     server.join(*seconds)
@@ -77,7 +78,6 @@ def test_two_jobs_both_learn_from_fast_and_slow_devices_and_are_scored_on_all(se
         assert job["left_out"] == {}
 
 
-@pytest.mark.slow
 def test_two_jobs_with_small_cohorts_do_not_each_keep_half_of_the_fleet(server):
     seconds = {"fast-1": 0, "fast-2": 0, "slow-1": 60, "slow-2": 60}
     server.join(*seconds)
@@ -87,7 +87,6 @@ def test_two_jobs_with_small_cohorts_do_not_each_keep_half_of_the_fleet(server):
     assert counts(server.job("one")).keys() == counts(server.job("two")).keys() == seconds.keys()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "turns"),
     [({}, 2), ({"devices_per_round": 2, "rounds": 4}, 1), ({"deadline": 200}, 1)],
@@ -103,7 +102,6 @@ def test_a_device_that_needs_longer_than_a_deadline_counts_beside_two_quick_ones
     assert server.job()["left_out"] == {}
 
 
-@pytest.mark.slow
 def test_a_device_that_takes_long_to_read_its_data_counts_and_is_scored(server):
     server.join("a", "slow")
     submit(server, rounds=1)
@@ -127,7 +125,6 @@ def test_a_busy_device_keeps_its_seat_through_an_outage(server):
     assert counts(server.job("one")) == counts(server.job("two")) == {"fast": 1, "slow": 1}
 
 
-@pytest.mark.slow
 def test_work_that_is_queued_behind_another_jobs_is_not_stuck(server):
     second_job_waiting(server, seconds := {"fast": 0, "slow": 700})
     ok(server.call("POST", "/jobs/one/pause"))
@@ -201,7 +198,6 @@ def test_a_device_that_stays_off_costs_one_deadline_and_is_named(server):
     assert job["evaluation"]["missing"] == ["off"]
 
 
-@pytest.mark.slow
 def test_a_device_that_restarts_for_ever_does_not_hold_a_round_for_ever(server):
     healthy, looping = server.join("healthy", "looping")
     server.start(deadline="auto")
@@ -212,7 +208,6 @@ def test_a_device_that_restarts_for_ever_does_not_hold_a_round_for_ever(server):
     assert server.job()["state"] == "finished"
 
 
-@pytest.mark.slow
 def test_late_work_that_hangs_is_shown(server):
     *others, hung = server.join("a", "b", "hung")
     server.start(rounds=3, quorum=2)
@@ -223,7 +218,6 @@ def test_late_work_that_hangs_is_shown(server):
     assert hung.assignment().round == 1
 
 
-@pytest.mark.slow
 def test_turns_are_fair_across_jobs(server):
     seconds = dict.fromkeys("abc", 0)
     server.join(*seconds)

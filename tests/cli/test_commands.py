@@ -34,6 +34,7 @@ def refusal(process):
     return process.stderr
 
 
+@pytest.mark.slow
 def test_a_job_from_submission_to_export(fleet, tmp_path):
     environment = os.environ | {"EMBERFL_PROFILE": str(fleet.aggregator.state / "operator.json")}
 

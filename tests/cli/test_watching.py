@@ -9,10 +9,14 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
+import pytest
+
 from emberfl_cli.client import UnreachableError
 from emberfl_shared.views import EventFilter
 from tests.support.fleet import wait_for
 from tests.support.scripted import ok, weights
+
+pytestmark = pytest.mark.slow
 
 
 class Running:

@@ -112,7 +112,7 @@ def test_a_job_is_steered_by_its_forms(server, operator):
     operator.steer("jobs/job/rollback", round=1)
     assert from_safetensors(operator.get("jobs/job/model?round=3").content)["w"][0] == 1.0
     operator.steer("jobs/job/cancel")
-    assert operator.read("jobs/job").values("data-opens") == ["promote"]
+    assert operator.read("jobs/job").values("data-opens") == ["promote", "delete"]
     assert "87.5%" in operator.read("jobs/job").text  # though its last model has no score
     assert "job job was cancelled by operator" in operator.read("events?audit=1").text
     for path in ("", "jobs", *(f"jobs/job/rounds/{number}" for number in range(5))):

@@ -8,6 +8,8 @@ from tests.support.masked_fleet import SECURE, join_holder, join_masking
 from tests.support.scripted import ok, weights
 from tests.support.visitor import Visitor
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def shown(served):
@@ -23,7 +25,6 @@ def shown(served):
     return check
 
 
-@pytest.mark.slow
 def test_a_key_holder_is_named_and_awaited(served, shown):
     devices, holder = join_masking(served, "a", "b", "c"), join_holder(served, "vault")
     served.start(rounds=2, **SECURE)

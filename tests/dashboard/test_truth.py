@@ -9,6 +9,8 @@ from tests.dashboard.test_pages import names
 from tests.support.scripted import ScriptedDevice, ok, weights
 from tests.support.served import Served
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(tmp_path):
@@ -125,7 +127,6 @@ def test_trouble_clears_when_the_device_trains_on(server):
     assert server.fleet()["a"]["trouble"] is None
 
 
-@pytest.mark.slow
 def test_a_device_that_checks_in_and_hangs_is_in_trouble(server):
     [a] = server.join("a")
     server.start()
@@ -148,7 +149,6 @@ def test_a_devices_warnings_and_processor_are_shown(server, operator):
     assert "No device is in trouble" in operator.read("").text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "counted", "marks", "rescued"),
     [

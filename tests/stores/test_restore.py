@@ -17,6 +17,8 @@ from emberfl_shared.wire.trust import hash_secret
 from tests.support.fleet import Fleet
 from tests.support.scripted import Scripted, ScriptedDevice, ok, weights
 
+pytestmark = pytest.mark.slow
+
 DOUBT = "not all that was revoked since may be known"
 
 
