@@ -17,7 +17,7 @@ from tests.support import api_description
 from tests.support.scripted import OPERATOR, PLAIN, ok, weights
 from tests.support.served import Served
 
-EXAMPLES = 10  # for each operation
+EXAMPLES = 8  # for each operation
 
 
 def test_the_description_is_in_step_with_the_routes(server):

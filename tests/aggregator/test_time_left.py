@@ -101,7 +101,7 @@ def test_in_the_ordinary_case_it_is_shown_and_a_pause_is_no_round_time(server):
     assert max(round_["seconds"] for round_ in server.job()["rounds"]) == 2 * TICK
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ticks", "rounds", "cohort"),
     [

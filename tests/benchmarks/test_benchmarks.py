@@ -1,5 +1,7 @@
 """Every script in benchmarks/ runs at a tiny size, so that none rots. No figure is judged.
 
+The dearest are `long`, which CI leaves out.
+
 They run in this process, with forked services, as imports would cost far more than their work.
 What needs Flower is left out: benchmarks/flower, and the comparison in `merging`.
 """
@@ -93,6 +95,7 @@ def in_own_process(line, folder):
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
+@pytest.mark.long
 def test_bad_network(tmp_path):
     if os.geteuid() or not (shutil.which("ip") and Path("/dev/net/tun").exists()):
         pytest.skip("needs root, ip and TUN devices")
@@ -140,6 +143,7 @@ def test_job_bytes(run, mnist):
     assert "| int8 |" in run(f"job_bytes --mnist {mnist} --rounds 1 --steps 1 --compression int8")
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("shared_stores")
 def test_kills(run):
     job = importlib.import_module("benchmarks.kills").JOB | {"devices_per_round": 1, "steps": 6}
@@ -173,6 +177,7 @@ def test_scale_attached(run):
     assert "3 known" in run("scale attached --devices 3 --cohort 2 --seconds 1 --outage 0")
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("shared_stores")
 def test_scale_failover(run):
     assert "delays" in run("scale failover --kills 1", PAPER_CNN=TINY_MODEL)

@@ -78,7 +78,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_devices_torch_is_left_alone_until_another_is_asked_for(tmp_path):
     device = Device(tmp_path)
     before = contents(device.packages)

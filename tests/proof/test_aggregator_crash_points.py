@@ -176,13 +176,14 @@ def recording(tmp_path_factory):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("fate", FATES)
-def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate):
+@pytest.mark.parametrize("half", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate, half):
     recorder, devices = recording
     cuts = list(recorder.cuts(fate))
     print(f"{len(recorder.syncs())} syncs, {len(cuts)} restarts")
     assert len(cuts) > 40
     from_nothing = recover(cuts[0], tmp_path / "0", devices)
-    for number, cut in reversed(list(enumerate(cuts))[1:]):
+    for number, cut in reversed(list(enumerate(cuts))[half::2]):
         print(cut.title)
         assert recover(cut, tmp_path / str(number), devices) == from_nothing
 

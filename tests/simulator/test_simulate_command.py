@@ -125,7 +125,7 @@ def test_a_failing_task_is_explained(tmp_path, fault, message):
     assert "concurrent/futures" not in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ray_gives_the_same_results(tmp_path):
     write_training(tmp_path, "Awkward", seeds=2)
     on_ray = results(tmp_path, "--ray", "local", "--workers", 2, "--out", "on-ray")

@@ -25,7 +25,8 @@ def test_a_blob_reads_back_from_any_offset(blobs, size):
     blobs.put(
         "a/pieces", (memoryview(content)[at : at + 700_001] for at in range(0, size, 700_001))
     )
-    for key in ("a/whole", "a/pieces"):
+    blobs.put("a/copy", blobs.stream("a/whole"))
+    for key in ("a/whole", "a/pieces", "a/copy"):
         assert (blobs.size(key), read(blobs, key) == content) == (size, True)
         assert b"".join(blobs.stream(key, size // 2)) == content[size // 2 :]
 

@@ -57,7 +57,7 @@ def test_a_gpu_that_only_the_service_cannot_open_is_named_before_any_job(fleet, 
     wait_for(lambda: fleet.device("orin").trains_on == "the GPU")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_doctor_does_not_pass_a_gpu_that_it_did_not_use(tmp_path):
     gpu = doctor(tmp_path / "home", **jetson(tmp_path / "root", "unseen"))["gpu"]
     assert gpu["status"] == "warning" and "cannot open its GPU" in gpu["detail"]

@@ -28,7 +28,7 @@ def test_a_device_killed_for_good_is_replaced_long_before_the_deadline(fleet):
     assert "a stand-in was asked for: silent for" in round_.notes[doomed.name]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_slow_and_one_dead_of_five_and_a_new_deadline_between_rounds(fleet):
     for name in "abc":
         fleet.add(name)

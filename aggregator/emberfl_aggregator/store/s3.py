@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
@@ -43,6 +44,7 @@ class BucketStore:
             self.size(key)  # A store that is silent is not given the long wait.
         with self._as_os_errors():
             bucket = self._bucket if is_small else self._patient
+            content = content if isinstance(content, bytes) else _made_aside(content)
             bucket.put(key, content, chunk_size=PART_BYTES, max_concurrency=PARTS_AT_ONCE)
 
     def stream(self, key: str, start: int = 0) -> Iterator[bytes]:
@@ -88,6 +90,14 @@ class BucketStore:
             ) from None
         except BaseError as error:
             raise OSError(errno.EIO, f"{self.title}: {_cause(error)}") from None
+
+
+def _made_aside(content: Iterable[Chunk]) -> Iterator[Chunk]:
+    """They may be read from a bucket, and obstore panics at a call from within a call."""
+    chunks = iter(content)
+    with ThreadPoolExecutor(1) as aside:
+        while (chunk := aside.submit(lambda: next(chunks, None)).result()) is not None:
+            yield chunk
 
 
 def _check(endpoint: str) -> None:
