@@ -80,7 +80,7 @@ def test_one_line_gives_the_weighted_mean_with_pooled_losses_and_scores(server):
     assert "key holder" not in trained["reason"]
     assert scores["metrics"] == {"accuracy": pytest.approx(14 / 24)}
     assert (scores["devices"], scores["device_count"], scores["missing"]) == ({}, 3, ["d"])
-    assert not server.aggregator.blobs.children("sets")
+    assert not [key for key in server.blobs() if key.startswith("sets/")]
 
 
 def test_a_job_that_could_never_close_a_round_is_refused_with_the_cause(server):

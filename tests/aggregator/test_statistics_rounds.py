@@ -108,7 +108,7 @@ def test_statistics_stay_with_the_model_and_carry_over(server):
     ok(server.submit(statistics=True))
     describe(device, 7)
     server.restart()
-    server.settle()
+    server.wait(8, alive=[device])  # Among replicas, the old one's claim has to lapse.
     assert device.assignment().statistics["x"].mean == 7
     ok(device.initialize(weights(), {}))
     server.settle()

@@ -145,7 +145,7 @@ class Scripted:
                 else [key]
             )
 
-        depths = {"jobs": 3, "uploads": 2, "promoted": 1, "inbox": 1, "bases": 1}
+        depths = {"jobs": 3, "uploads": 2, "promoted": 1, "inbox": 1, "bases": 1, "sets": 3}
         return sorted(key for folder, depth in depths.items() for key in below(folder, depth))
 
 
