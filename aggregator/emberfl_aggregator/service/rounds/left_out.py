@@ -53,15 +53,20 @@ def find(session: Session, job: JobRow, now: float) -> LeftOut:
     first = session.exec(lacking.order_by(name.not_in(taking_part), name).limit(MOST_NAMED)).all()
     devices = queries.devices_named(session, first)
     lately = [col(ParticipantRow.last_round) - back for back in range(TELLING_ROUNDS)]
+    its_own = (col(AssignmentRow.job) == job.name) & (
+        col(AssignmentRow.device) == ParticipantRow.device
+    )
+    # An inner join would let SQLite go through all of the job's assignments.
     training = (
         select(AssignmentRow)
-        .join(ParticipantRow, col(ParticipantRow.device) == AssignmentRow.device)
+        .select_from(ParticipantRow)
+        .outerjoin(AssignmentRow, its_own & col(AssignmentRow.round).in_(lately))
         .where(ParticipantRow.job == job.name, col(ParticipantRow.device).in_(first))
-        .where(AssignmentRow.job == job.name, col(AssignmentRow.round).in_(lately))
-        .where(col(AssignmentRow.round) + 0 > 0)  # `+ 0` keeps SQLite from scanning the rounds.
     )
     telling_last = (col(AssignmentRow.state) == "failed", col(AssignmentRow.assigned_at))
-    latest = {a.device: a for a in session.exec(training.order_by(*telling_last))}
+    latest = {
+        a.device: a for a in session.exec(training.order_by(*telling_last)) if a and a.round > 0
+    }
     parts = select(ParticipantRow).where(ParticipantRow.job == job.name)
     needs = needs_of(queries.spec_of(job), job.task_needs)
     known = session.exec(parts.where(col(ParticipantRow.device).in_(first))).all()
