@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.load.models import LARGE, PAPER_CNN, TINY, Blob
 from benchmarks.load.rig import MIB, Rig, rig
 from benchmarks.load.wire import Wire
-from emberfl_agent.daemon.net.link import UnreachableError
+from emberfl_shared.client.link import UnreachableError
 from tests.support.servers import free_ports, shared_urls
 
 CHECKPOINT_BYTES = 4_000_000  # the paper's CNN, lossless

@@ -10,8 +10,8 @@ import tenacity
 
 from benchmarks.load.models import Blob, Trainer
 from benchmarks.load.wire import Reply, Wire
-from emberfl_agent.daemon.net.link import UnreachableError, backoff
-from emberfl_agent.daemon.net.transfers import LARGEST_PART
+from emberfl_shared.client.link import UnreachableError, backoff
+from emberfl_shared.client.transfers import LARGEST_PART
 from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 from emberfl_shared.wire.trust import new_secret
 

@@ -5,7 +5,7 @@ import json
 import ssl
 from dataclasses import dataclass
 
-from emberfl_agent.daemon.net.link import CONNECT_SECONDS, UnreachableError
+from emberfl_shared.client.link import CONNECT_SECONDS, UnreachableError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from emberfl_agent.daemon import key_holding
-from emberfl_agent.daemon.net.link import Link
+from emberfl_shared.client.link import Link
 from emberfl_shared.errors import EmberError
 from emberfl_shared.wire.protocol import PROBLEM_CONTENT_TYPE, Result
 from emberfl_shared.wire.trust import Trust

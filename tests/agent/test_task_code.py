@@ -10,9 +10,10 @@ import pytest
 
 from emberfl_agent.daemon.supervision import task_codes
 from emberfl_agent.daemon.supervision.task_codes import TaskCodes
-from emberfl_agent.storage.home import Home, Membership, TaskSettings
+from emberfl_agent.storage.home import Home, TaskSettings
 from emberfl_agent.task_sources import digest_on_disk, file_origin, read_sources
 from emberfl_agent.trainer.loading import digest_of, inspected, is_outdated, load_task
+from emberfl_shared.client.joining import Membership
 from emberfl_shared.wire.protocol import TaskCode
 from tests.support.fleet import events, wait_for
 from tests.support.samples import write_samples

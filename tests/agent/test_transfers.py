@@ -12,8 +12,8 @@ from functools import partial
 import httpx
 import pytest
 
-from emberfl_agent.daemon.net.link import Link, RefusedError, UnreachableError
-from emberfl_agent.daemon.net.transfers import Transfers
+from emberfl_shared.client.link import Link, RefusedError, UnreachableError
+from emberfl_shared.client.transfers import Transfers
 from emberfl_shared.wire.protocol import (
     TUS_CONTENT_TYPE,
     CheckIn,

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy.exc import OperationalError
 
-from emberfl_agent.daemon.net.link import UnreachableError, backoff
 from emberfl_aggregator.service.transfers import downloads, uploads
 from emberfl_aggregator.web import batching, connections, workers
 from emberfl_aggregator.web.device_api import upload_admission
 from emberfl_aggregator.web.middleware import limits
+from emberfl_shared.client.link import UnreachableError, backoff
 from tests.support.scripted import ok
 from tests.support.served import Served
 

@@ -9,8 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from emberfl_agent.main import main as agent
-from emberfl_agent.storage.home import Home, Membership
+from emberfl_agent.storage.home import Home
 from emberfl_cli import task_archive
+from emberfl_shared.client.joining import Membership
 from emberfl_shared.errors import EmberError
 from emberfl_shared.publishing import archives, signatures
 from emberfl_shared.wire.publications import Statement, key_fingerprint

@@ -8,9 +8,9 @@ import traceback
 import pytest
 
 from emberfl_agent.commands.join import join
-from emberfl_agent.daemon.net.link import Link, UnreachableError
 from emberfl_agent.storage.home import AgentSettings, Home
 from emberfl_cli.client import Client
+from emberfl_shared.client.link import Link, UnreachableError
 from emberfl_shared.errors import EmberError
 from emberfl_shared.wire import proxies
 from emberfl_shared.wire.trust import JoinToken

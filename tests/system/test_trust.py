@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from emberfl_agent.commands.join import join
-from emberfl_agent.daemon.net.link import Link, UnreachableError
 from emberfl_agent.storage.home import AgentSettings, Home
 from emberfl_aggregator.server.certificates import SERVER_NAME
 from emberfl_cli.local import LocalAgent
+from emberfl_shared.client.link import Link, UnreachableError
 from emberfl_shared.errors import EmberError
 from emberfl_shared.wire.protocol import Failure
 from emberfl_shared.wire.trust import JoinToken, hash_secret

@@ -28,14 +28,15 @@ from emberfl_agent.commands.resource_checks import (
 from emberfl_agent.commands.trial_run import TrialRunError, result_of, trial_run
 from emberfl_agent.daemon import power
 from emberfl_agent.daemon.agent import Learned
-from emberfl_agent.daemon.net.link import Link, RefusedError, UnreachableError
 from emberfl_agent.status import Status as AgentStatus
 from emberfl_agent.status import read_status
-from emberfl_agent.storage.home import AgentSettings, Home, Membership
+from emberfl_agent.storage.home import AgentSettings, Home
 from emberfl_agent.storage.published_tasks import PublishedTasks
 from emberfl_agent.storage.state_file import StateFile
 from emberfl_agent.system import hardware
 from emberfl_agent.trainer_messages import Accelerator, TaskSource
+from emberfl_shared.client.joining import Membership
+from emberfl_shared.client.link import Link, RefusedError, UnreachableError
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.wire.conditions import AS_EXPECTED, Concerns

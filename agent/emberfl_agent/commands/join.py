@@ -2,34 +2,30 @@
 
 import asyncio
 import socket
-import ssl
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import click
-import httpx
 
 from emberfl_agent.commands.options import DATA_HELP, TASK_HELP, home_option
 from emberfl_agent.commands.trust import KEY_FILE, with_trusted
-from emberfl_agent.daemon.net.link import Link, RefusedError, UnreachableError
 from emberfl_agent.daemon.supervision import task_codes
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
-from emberfl_agent.storage.home import AgentSettings, Home, Membership, TaskSettings
+from emberfl_agent.storage.home import AgentSettings, Home, TaskSettings
 from emberfl_agent.storage.mounts import is_in_memory
 from emberfl_agent.storage.published_tasks import AWAITED
 from emberfl_agent.task_sources import file_origin
 from emberfl_agent.trainer_messages import Failed, Inspected
+from emberfl_shared.client.joining import enrol
 from emberfl_shared.errors import EmberError
 from emberfl_shared.publishing.signatures import read_public_key
 from emberfl_shared.settings_file import suggest, validate
 from emberfl_shared.system.commands import FOLDER
 from emberfl_shared.wire.protocol import Enrolment
-from emberfl_shared.wire.proxies import Transport
-from emberfl_shared.wire.trust import JoinToken, fingerprint
+from emberfl_shared.wire.trust import JoinToken
 
 TASK_GROUP = "emberfl.tasks"
-MAX_CA_BYTES = 1 << 16
 
 
 @click.command("join")
@@ -130,12 +126,8 @@ def join(
     home: Home, token: JoinToken, name: str, settings: AgentSettings, holder_key: str | None = None
 ) -> None:
     """Safe to repeat after a cut at any point: the identity is on disk before it is sent."""
-    if home.has_joined():
-        known = home.membership()
-        same_ca = token.ca_sha256 == (fingerprint(known.ca) if known.ca else None)
-        # Only an aggregator's own CA, which comes with a fixed name, is its alone.
-        if not (same_ca and (known.server_name or set(token.addresses) & set(known.addresses))):
-            raise EmberError(f"{home.path} has joined another aggregator; use a new --home")
+    if home.has_joined() and not home.membership().is_with_maker_of(token):
+        raise EmberError(f"{home.path} has joined another aggregator; use a new --home")
     enrolment = validate(
         Enrolment,
         {
@@ -146,25 +138,9 @@ def join(
             "holder_key": holder_key,
         },
     )
-    causes = []
-    for address in token.addresses:
-        try:
-            membership = Membership(
-                name=name,
-                addresses=list(dict.fromkeys([address, *token.addresses])),
-                ca=_fetch_ca(address, token.ca_sha256) if token.ca_sha256 else None,
-                server_name=token.server_name,
-            )
-            asyncio.run(_enrol(membership, enrolment))
-        except (UnreachableError, httpx.HTTPError, httpx.InvalidURL) as error:
-            causes.append(f"{address}: {error}")
-        except RefusedError as refusal:
-            raise EmberError(refusal.detail) from None
-        else:
-            home.save_settings(settings)
-            home.save_membership(membership)
-            return
-    raise EmberError("cannot reach the aggregator\n  " + "\n  ".join(causes))
+    membership = enrol(token, enrolment)
+    home.save_settings(settings)
+    home.save_membership(membership)
 
 
 def _installed(name: str) -> str:
@@ -175,25 +151,3 @@ def _installed(name: str) -> str:
             f"choose from {', '.join(installed)}, or name your own as file.py:Class"
         )
     return name
-
-
-def _fetch_ca(address: str, pinned: str) -> str:
-    """Unverified, and with no secret: the hash in the token is what vouches for the answer."""
-    url, plain = f"{address}/v1/enrolment/ca", {"accept-encoding": "identity"}
-    with (
-        httpx.Client(transport=Transport(address, verify=False), timeout=10) as client,
-        client.stream("GET", url, headers=plain) as reply,
-    ):
-        start = next(reply.iter_raw(MAX_CA_BYTES), b"")  # Whatever answers may never stop.
-    try:
-        if fingerprint(pem := start.decode()) == pinned:
-            # Rebuilt from what was hashed, so that no second certificate rides along.
-            return ssl.DER_cert_to_PEM_cert(ssl.PEM_cert_to_DER_cert(pem))
-    except ValueError:
-        pass
-    raise UnreachableError("what answers there is not the aggregator that made the token")
-
-
-async def _enrol(membership: Membership, enrolment: Enrolment) -> None:
-    async with Link(membership, membership.addresses, credential=None) as link:
-        await link.tell("POST", "/enrolment", enrolment)

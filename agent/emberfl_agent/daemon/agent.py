@@ -16,9 +16,7 @@ from emberfl_agent.daemon.fault_counts import Faults, this_boot
 from emberfl_agent.daemon.job_states import JobStates
 from emberfl_agent.daemon.key_holding import KeyHolding, SumOfMasks
 from emberfl_agent.daemon.leftovers import Leftovers
-from emberfl_agent.daemon.net.link import LONGEST_BACKOFF, Link, RefusedError
 from emberfl_agent.daemon.net.newer_orders import ReceivedOrders
-from emberfl_agent.daemon.net.transfers import Transfers
 from emberfl_agent.daemon.power.energy import RESTING, Activity
 from emberfl_agent.daemon.power.watch import PowerWatch
 from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
@@ -26,12 +24,15 @@ from emberfl_agent.daemon.work.bases import BaseSender
 from emberfl_agent.daemon.work.code_updates import CodeUpdates
 from emberfl_agent.daemon.work.gpu_probe import keep_probing
 from emberfl_agent.daemon.work.promotions import Promotions
-from emberfl_agent.storage.home import CACHE_VARIABLE, Home, Membership
+from emberfl_agent.storage.home import CACHE_VARIABLE, Home
 from emberfl_agent.storage.model_files import ModelFiles
 from emberfl_agent.storage.mounts import is_in_memory
 from emberfl_agent.storage.published_tasks import PublishedTasks
 from emberfl_agent.storage.state_file import StateFile
 from emberfl_agent.system import hardware
+from emberfl_shared.client.joining import Membership
+from emberfl_shared.client.link import LONGEST_BACKOFF, Link, RefusedError
+from emberfl_shared.client.transfers import Transfers
 from emberfl_shared.fields import Message
 from emberfl_shared.system.logs import event
 from emberfl_shared.system.service_manager import keep_notified

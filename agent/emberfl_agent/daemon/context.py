@@ -6,8 +6,6 @@ from pathlib import Path
 
 from emberfl_agent.daemon.fault_counts import Faults
 from emberfl_agent.daemon.job_states import JobStates
-from emberfl_agent.daemon.net.link import Link
-from emberfl_agent.daemon.net.transfers import Transfers
 from emberfl_agent.daemon.power.watch import PowerWatch
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.storage.home import AgentSettings, Identity
@@ -15,6 +13,8 @@ from emberfl_agent.storage.mounts import is_in_memory
 from emberfl_agent.storage.published_tasks import PublishedTasks
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.trainer_messages import TaskSource
+from emberfl_shared.client.link import Link
+from emberfl_shared.client.transfers import Transfers
 from emberfl_shared.wire.conditions import Concerns
 from emberfl_shared.wire.protocol import Assignment, FaultCounters, Telemetry
 

@@ -5,8 +5,8 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from emberfl_agent.daemon.net.link import Link, RefusedError
 from emberfl_agent.storage.job_state import JobState
+from emberfl_shared.client.link import Link, RefusedError
 from emberfl_shared.wire.job_updates import JobStart, JobUpdates
 from emberfl_shared.wire.protocol import Assignment
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from emberfl_agent.daemon.net.link import Link, RefusedError
 from emberfl_agent.pieces import pieces_of
+from emberfl_shared.client.link import Link, RefusedError
 from emberfl_shared.errors import EmberError
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.masking import PART_BYTES, Answer, FrozenSet, RefusedSetError

@@ -6,8 +6,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.storage.state_file import StateFile
+from emberfl_shared.client.link import RefusedError
 from emberfl_shared.fields import Message
 from emberfl_shared.wire.protocol import Assignment, Orders
 

@@ -14,13 +14,14 @@ from emberfl_agent.owner_demands import Demands
 from emberfl_agent.storage.power_settings import Policy, SensorSettings
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.trainer_messages import MIN_SAMPLES, Accelerator
+from emberfl_shared.client.joining import Membership
 from emberfl_shared.errors import EmberError
 from emberfl_shared.fields import Message, Name
 from emberfl_shared.settings_file import Settings, read_settings
 from emberfl_shared.system.durable import make_folder, write_durably
 from emberfl_shared.wire.masking import PublicKey
 from emberfl_shared.wire.publications import MOST_TRUSTED, SshKey
-from emberfl_shared.wire.trust import Trust, new_secret
+from emberfl_shared.wire.trust import new_secret
 
 HOME_FORMAT = 1
 CACHE_VARIABLE = "EMBERFL_AGENT_CACHE"
@@ -33,13 +34,6 @@ class Identity(Message):
     format: int = HOME_FORMAT
     credential: str = Field(repr=False)
     sealing_secret: str = Field(repr=False)
-
-
-class Membership(Trust):
-    """The aggregator that this device has joined, and under which name."""
-
-    name: Name
-    addresses: list[str]
 
 
 class TaskSettings(Settings):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from emberfl_agent import owner_demands
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.daemon.work import failure_policy, fetching
 from emberfl_agent.daemon.work.checkpoint_sender import CheckpointSender
 from emberfl_agent.daemon.work.replanning import PlanAsker
@@ -25,6 +24,7 @@ from emberfl_agent.trainer_messages import (
     Stepped,
     Work,
 )
+from emberfl_shared.client.link import RefusedError
 from emberfl_shared.system.logs import event
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.conditions import Concerns

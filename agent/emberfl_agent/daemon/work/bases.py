@@ -6,11 +6,11 @@ from contextlib import suppress
 from http import HTTPStatus
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
-from emberfl_agent.daemon.net.transfers import Transfers
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.daemon.work.fetching import ask_to_build
 from emberfl_agent.storage.spool import is_intact
+from emberfl_shared.client.link import RefusedError
+from emberfl_shared.client.transfers import Transfers
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.protocol import Assignment, BaseRequest
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.storage.spool import named_hash
+from emberfl_shared.client.link import RefusedError
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.protocol import CheckpointNote, Plan, Progress, RemoteCheckpoint
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import LONGEST_BACKOFF, RefusedError
 from emberfl_agent.daemon.supervision.task_codes import TaskCodes
 from emberfl_agent.daemon.supervision.trainer_process import TrainerProcess
 from emberfl_agent.daemon.work import failure_policy
 from emberfl_agent.storage.published_tasks import AWAITED, NO_CODE, Held
 from emberfl_agent.storage.spool import is_intact
 from emberfl_agent.trainer_messages import Failed, TaskSource, Tried, Try
+from emberfl_shared.client.link import LONGEST_BACKOFF, RefusedError
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.protocol import CodeOffer, Orders, TaskCode, TrialVerdict
 from emberfl_shared.wire.troubles import ERROR_MEANINGS

@@ -6,10 +6,10 @@ import logging
 from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
 from emberfl_agent.storage.spool import SpooledCheckpoint, WorkFolder, is_intact, named_hash
 from emberfl_agent.trainer_messages import Failed, Packed, Work
+from emberfl_shared.client.link import RefusedError
 from emberfl_shared.system.durable import read_chunks, sha256_of
 from emberfl_shared.system.logs import event
 from emberfl_shared.updates.catalog import COMPRESSIONS

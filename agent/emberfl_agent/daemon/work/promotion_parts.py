@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.daemon.work.bases import holds_or_builds
 from emberfl_agent.storage.job_state import JobState
 from emberfl_agent.storage.spool import is_intact
+from emberfl_shared.client.link import RefusedError
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.splicing import header_of
 from emberfl_shared.system.durable import read_chunks

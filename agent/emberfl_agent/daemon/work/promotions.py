@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Literal
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
 from emberfl_agent.daemon.work import failure_policy
 from emberfl_agent.daemon.work.promotion_parts import MissingPartError, gather
 from emberfl_agent.storage.model_files import ModelFiles
+from emberfl_shared.client.link import RefusedError
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.protocol import InstalledModels, Promotion

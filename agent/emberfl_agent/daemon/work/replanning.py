@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from emberfl_agent.daemon.context import DaemonContext
-from emberfl_agent.daemon.net.link import RefusedError
+from emberfl_shared.client.link import RefusedError
 from emberfl_shared.wire.protocol import Plan, Progress, ProgressNote
 
 PAUSE_SECONDS = 2.0

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from emberfl_agent.daemon.net.link import Link, RefusedError, UnreachableError
+from emberfl_shared.client.link import Link, RefusedError, UnreachableError
 from emberfl_shared.system.durable import make_folder
 from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 
