@@ -175,6 +175,11 @@ class JobSpec(Settings):
         return self.privacy.secure_aggregation
 
     @property
+    def dense_updates(self) -> bool:
+        """The median of a value that most updates leave out is no change at all."""
+        return self.compression == "sparse" and self.averaging not in ("mean", "multi_krum")
+
+    @property
     def is_gated(self) -> bool:
         return bool(self.promote and self.promote.if_better)
 

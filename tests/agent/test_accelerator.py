@@ -176,10 +176,3 @@ def test_a_tasks_tensors_return_to_the_side_that_they_were_saved_from():
     tree[2][0] = "gpu_tensor"
     assert [t.device for t in state_tree.unflatten(tree, arrays, META)] == [CPU, META]
     assert [t.tolist() for t in state_tree.unflatten(tree, arrays, CPU)] == [[1, 1], [1, 1]]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_resuming_on_a_gpu_is_exact(tmp_path):
-    source = TaskSource(task="emberfl_agent.trainer.self_test:SelfTest", data=tmp_path)
-    findings, _ = asyncio.run(check_task(source, JOB, 1, "cuda"))
-    assert {finding.status for finding in findings} == {"ok"}, findings

@@ -99,7 +99,7 @@ class Awkward(Tiny):
     def loss(self, model, batch):
         features, labels = batch
         self.batches_seen += 1
-        noise = torch.from_numpy(np.random.normal(0, 0.05, features.shape)).float()
+        noise = torch.from_numpy(np.random.normal(0, 0.05, features.shape)).to(features)
         features = (features + noise) * random.uniform(0.9, 1.1)
         return super().loss(model, (features, labels)) * (1 + 1 / self.batches_seen)
 

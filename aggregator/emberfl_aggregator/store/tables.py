@@ -102,6 +102,8 @@ class DeviceRow(SQLModel, table=True):
     working_on: str | None = None  # the assignment that it last reported on
     holder_key: str | None = None  # its public key, if it is a key holder
     trials: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # of published code, by task
+    helper: str | None = Field(default=None, index=True)  # that its owner has named
+    helps: list[str] = Field(default_factory=list, sa_type=JSON)  # whom its owner has admitted
 
 
 class FleetRow(SQLModel, table=True):
@@ -200,6 +202,7 @@ class JobRow(SQLModel, table=True):
     gate: dict[str, Any] | None = Field(
         default=None, sa_type=JSON
     )  # from a gated evaluation to the next run
+    seeded: list[str] = Field(default_factory=list, sa_type=JSON)  # models that the seed alone made
 
 
 class ScoresRow(SQLModel, table=True):
@@ -396,6 +399,12 @@ class AssignmentRow(SQLModel, table=True):
         False  # Its device was asked for the frozen tensors, and could not send them.
     )
     turns: int | None = None  # that its noise is planned for, under epsilon
+    helper: str | None = Field(default=None, index=True)  # while that device has it in hand
+    handover: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+
+    @property
+    def holder(self) -> str:
+        return self.helper or self.device
 
 
 class ArchiveRow(SQLModel, table=True):

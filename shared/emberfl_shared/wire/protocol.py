@@ -28,6 +28,7 @@ from emberfl_shared.wire.masking import Envelope, PublicKey, Terms
 from emberfl_shared.wire.privacy import NO_PRIVACY, Privacy, Spent, protects_nothing
 from emberfl_shared.wire.publications import MOST_KEPT, Publication, Version
 from emberfl_shared.wire.rival import Rival
+from emberfl_shared.wire.split import Handover, SplitRoles
 from emberfl_shared.wire.statistics import DataReport, Statistics
 from emberfl_shared.wire.troubles import ErrorKind, PauseKind
 
@@ -66,6 +67,8 @@ class Plan(Message):
     saves: list[int] = Field(default_factory=list)  # the next ones' steps; then `interval` repeats
     upload_interval: int | None = 1  # the fewest steps between uploaded ones; None is never
     miss_probability: float | None = None
+    # The fleet is too new for `miss_probability` to be shown. Selection still goes by it.
+    guessed: bool = Field(False, exclude_if=lambda guessed: not guessed)
 
     def next_save(self, last_saved: int) -> int | None:
         repeated = None if self.interval is None else last_saved + self.interval
@@ -91,6 +94,8 @@ class Recipe(Message):
     epochs: int | None = None  # in place of `steps`
     accumulate: int = 1
     max_grad_norm: float | None = None
+    # Under `sparse`, the job's average would erase sparse updates, so they travel as int8.
+    dense_updates: bool = Field(False, exclude_if=lambda dense: not dense)
 
     def steps_for(self, samples: int) -> int:
         """Of a device that holds so many. An epoch's last step is filled up."""
@@ -174,6 +179,9 @@ class Assignment(Message):
     starts_from: int | None = None  # the round that made `model`, if not the one before
     rival: Rival | None = None  # `evaluate` scores it too, on the same samples
     rival_local: AcceptedUpdate | None = None  # whose local tensors go with it here
+    # Those of `model`, `local_start` and `bases` that the task's `model()` made from the seed.
+    seeded: list[Sha256] = Field(default_factory=list, exclude_if=lambda seeded: not seeded)
+    handover: Handover | None = None  # in split training: for the helper, or back from it
 
 
 class Progress(Message):
@@ -255,6 +263,7 @@ class CheckIn(Message):
     wait_seconds: Amount = 0  # the reply may be held this long if there is no news
     sending_base: BaseRequest | None = None  # the request that it knows of
     trying: Label | None = None  # the id of the offer of code that it knows of
+    split: SplitRoles | None = None
 
 
 class Orders(Message):
@@ -274,6 +283,8 @@ class Orders(Message):
     code: CodeOffer | None = None
     spent_codes: dict[Name, list[Label]] = Field(default_factory=dict)  # marks, by task, to drop
     withdrawn: list[Name] = Field(default_factory=list)  # promoted models to remove
+    # By device, the jobs whose front's outputs are worth keeping.
+    splits: dict[Name, list[Name]] = Field(default_factory=dict)
 
 
 class ProgressNote(Message):

@@ -1,0 +1,22 @@
+"""Sparse updates, sites, peers and helpers"""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    for table, name, kind, default in (
+        ("devices", "helper", sa.String(), None),
+        ("devices", "helps", sa.JSON(), "[]"),
+        ("assignments", "helper", sa.String(), None),
+        ("assignments", "handover", sa.JSON(), None),
+        ("jobs", "seeded", sa.JSON(), "[]"),
+    ):
+        op.add_column(
+            table, sa.Column(name, kind, nullable=default is None, server_default=default)
+        )
+    for table, column in (("devices", "helper"), ("assignments", "helper")):
+        op.create_index(op.f(f"ix_{table}_{column}"), table, [column])
