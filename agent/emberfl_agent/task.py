@@ -66,6 +66,9 @@ class Task(ABC):
     device: str = "cpu"  # or "cuda": where the model and each batch are put
     context: Context = Context()
     local_tensors: Sequence[str] = ()  # patterns of the tensors that stay on the device
+    # True promises that a sample reaches the model the same each time, with no augmentation. Then
+    # the outputs of the model's frozen front are cached, and a thread reads the next batch ahead.
+    fixed_inputs: bool = False
 
     def __init__(
         self, params: Mapping[str, Any] | None = None, learning_rate: float | None = None

@@ -45,6 +45,7 @@ class AgentSettings(Settings):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     accelerator: Accelerator = "auto"
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
+    front_cache_megabytes: Annotated[int, Field(ge=0, le=1 << 20)] = 512
     allow_reproducible: bool | None = None  # None allows it, unless `privacy` demands anything
     admitted: dict[Name, PublicKey] | None = None  # by a key holder's owner; None counts any device
     trusted_keys: Annotated[list[SshKey], Field(max_length=MOST_TRUSTED)] = Field(

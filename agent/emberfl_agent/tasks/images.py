@@ -11,8 +11,9 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
 from torch import Tensor, nn
 
+from emberfl_agent.task_params import BadParamsError
 from emberfl_agent.tasks.class_folders import IMAGE_SUFFIXES
-from emberfl_agent.tasks.classifier import params_of
+from emberfl_agent.tasks.classifier import inherits, params_of
 from emberfl_agent.tasks.folder_classifier import FolderClassifier
 from emberfl_agent.tasks.image_nets import NETS
 from emberfl_agent.tasks.params import ImageParams
@@ -37,10 +38,15 @@ class Images(FolderClassifier):
     def settings(self) -> ImageParams:
         return ImageParams.read(params_of(self, "images"))
 
+    @functools.cached_property
+    def fixed_inputs(self) -> bool:  # type: ignore[override]
+        """A subclass that has a hand in the pictures may augment them, so it must say so itself."""
+        return inherits(self, Images, "dataset", "read", "expand", "collate", "loss", "train_step")
+
     def model(self) -> nn.Module:
         model = NETS[self.settings.model](len(self.settings.classes), self.settings.side)
-        if self.settings.head_only:
-            model.requires_grad_(False).get_submodule("fc").requires_grad_(True)
+        if first := "fc" if self.settings.head_only else self.settings.train_from:
+            _freeze_before(model, first)
         # A CPU convolves and pools faster in this layout.
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return model
@@ -65,6 +71,14 @@ class Images(FolderClassifier):
 
     def expand(self, features: Tensor) -> Tensor:
         return features.float().sub_(_MEAN).div_(_DEVIATION)
+
+
+def _freeze_before(model: nn.Module, first: str) -> None:
+    layers = {name: layer for name, layer in model.named_children() if list(layer.parameters())}
+    if first not in layers:
+        raise BadParamsError(f"train_from is {first!r}; choose from {', '.join(layers)}")
+    for name in list(layers)[: list(layers).index(first)]:
+        layers[name].requires_grad_(False)
 
 
 def _middle_square(path: Path, side: int, levels: Levels | None) -> Image.Image:

@@ -90,6 +90,7 @@ class ImageParams(FolderParams):
     model: Literal["lenet", "alexnet", "resnet18"] = "lenet"
     size: Annotated[int, Field(ge=16, le=1024)] | None = None
     head_only: bool = False
+    train_from: Text | None = None  # a layer of the model; those before it are frozen
     levels: tuple[float, float] | None = None  # black and white, in pictures of over 8 bits
 
     @field_validator("levels")
@@ -98,6 +99,12 @@ class ImageParams(FolderParams):
         if levels and levels[0] >= levels[1]:
             raise ValueError("give the value of black, and then the higher one of white")
         return levels
+
+    @model_validator(mode="after")
+    def _freezes_one_way(self) -> "ImageParams":
+        if self.head_only and self.train_from:
+            raise ValueError("give head_only or train_from, not both")
+        return self
 
     @property
     def side(self) -> int:
