@@ -139,6 +139,8 @@ class JobSpec(Settings):
     reinitialize: Annotated[list[str], Field(max_length=100)] = Field(default_factory=list)
     statistics: bool | Literal["afresh"] = _later(False)
     only: Literal["describe", "evaluate"] | None = _later(None)  # `emberfl data` and `evaluate`
+    local_rounds: Annotated[int, Field(ge=1, le=100)] = _later(1)  # at a site, for each round
+    offline_rounds: Annotated[int, Field(ge=0, le=1000)] = _later(10)  # at a site that is cut off
     privacy: Privacy = _later(NO_PRIVACY)
     promote: Promote | None = _later(None)
     params: dict[str, JsonValue] = Field(default_factory=dict)

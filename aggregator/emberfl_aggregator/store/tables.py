@@ -104,6 +104,7 @@ class DeviceRow(SQLModel, table=True):
     trials: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # of published code, by task
     helper: str | None = Field(default=None, index=True)  # that its owner has named
     helps: list[str] = Field(default_factory=list, sa_type=JSON)  # whom its owner has admitted
+    site: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its report, if it is a site
 
 
 class FleetRow(SQLModel, table=True):
@@ -203,6 +204,7 @@ class JobRow(SQLModel, table=True):
         default=None, sa_type=JSON
     )  # from a gated evaluation to the next run
     seeded: list[str] = Field(default_factory=list, sa_type=JSON)  # models that the seed alone made
+    upstream: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # if it runs one from above
 
 
 class ScoresRow(SQLModel, table=True):
@@ -348,6 +350,7 @@ class RoundRow(SQLModel, table=True):
     task_version: str | None = None  # of the code that it runs
     task_digest: str | None = None
     started_from: int | None = None  # the round whose model it began with, if not the one before
+    upstream: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # of the round above
 
 
 class AssignmentRow(SQLModel, table=True):

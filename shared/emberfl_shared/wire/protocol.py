@@ -57,6 +57,7 @@ class Enrolment(Message):
     credential: Secret
     tasks: TaskNames
     holder_key: PublicKey | None = None  # if it is a key holder
+    site: Name | None = None  # its id, if it is a site
 
 
 class Plan(Message):
@@ -303,6 +304,7 @@ class CheckpointNote(ProgressNote):
 class Result(Message):
     sha256: Sha256 | None = None  # the upload holding the tensors; `evaluate` has none
     samples: int = 0
+    devices: Annotated[int, Field(ge=1, le=10**6)] = 1  # that a site's update is the mean of
     skipped_samples: Count = 0
     steps: Count | None = None  # if the job is in epochs
     loss: float | None = None  # mean over the training steps

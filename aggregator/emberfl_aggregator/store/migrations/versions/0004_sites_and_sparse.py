@@ -14,6 +14,9 @@ def upgrade() -> None:
         ("assignments", "helper", sa.String(), None),
         ("assignments", "handover", sa.JSON(), None),
         ("jobs", "seeded", sa.JSON(), "[]"),
+        ("jobs", "upstream", sa.JSON(), None),
+        ("rounds", "upstream", sa.JSON(), None),
+        ("devices", "site", sa.JSON(), None),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
