@@ -16,7 +16,7 @@ DeviceLabel = Annotated[
 ]
 Count = Annotated[int, Field(ge=0, le=10**15)]
 Amount = Annotated[float, Field(ge=0, le=1e15)]
-Compression = Literal["lossless", "int8"]
+Compression = Literal["lossless", "int8", "sparse"]
 
 KindT = TypeVar("KindT", bound=str)
 # One of the listed kinds, or one that a newer peer has added. Readers must be ready for that.

@@ -337,7 +337,8 @@ class Agent:
     def _keep_models_for(self, assignment: Assignment) -> None:
         """Keep this job's models, and the latest ones of a few other jobs."""
         spool, recent = self._device.spool, self._models_by_job
-        base = next((b for b in assignment.bases if spool.model_path(b).exists()), None)
+        base = next(iter(spool.bases_for(assignment)), None)
+        spool.mark_model(assignment)
         recent.pop(assignment.job, None)
         own = [assignment.model, assignment.frozen, assignment.local_start, base]
         recent[assignment.job] = [*own, assignment.rival.model if assignment.rival else None]

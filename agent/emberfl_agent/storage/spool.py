@@ -15,12 +15,14 @@ from pydantic import ValidationError
 from emberfl_shared.system.durable import (
     UNFINISHED_PREFIX,
     Chunk,
+    make_folder,
     read_chunks,
     sha256_of,
     write_by_hash,
     write_durably,
 )
-from emberfl_shared.wire.protocol import Result
+from emberfl_shared.updates.catalog import COMPRESSIONS
+from emberfl_shared.wire.protocol import Assignment, Result
 
 GENERATIONS = 2
 KEPT_BASES = 4
@@ -103,6 +105,26 @@ class Spool:
     def packed_path(self, sha256: str, base: str | None) -> Path:
         """A model as it was downloaded, which the trainer unpacks and then deletes."""
         return self.path / "models" / f"{sha256}.from-{base or 'nothing'}"
+
+    def bases_for(self, assignment: Assignment) -> list[str]:
+        """The models here from which its model may come as a difference, the best first."""
+        marked = {}
+        for mark in self.path.glob(f"models/*.of-{assignment.job}"):
+            with suppress(OSError):
+                marked[mark.name[:64]] = self.model_path(mark.name[:64]).stat().st_mtime_ns
+        found = (*sorted(marked, key=marked.__getitem__, reverse=True), *assignment.bases)
+        return [base for base in found if self.model_path(base).exists()]
+
+    def mark_model(self, assignment: Assignment) -> None:
+        """A chain of differences may begin at a model that is too old for the aggregator to list.
+
+        So the spool notes whose it is, in an empty file that goes when the model does.
+        """
+        if assignment.model and COMPRESSIONS[assignment.recipe.compression].chained:
+            mark = self.model_path(f"{assignment.model}.of-{assignment.job}")
+            with suppress(OSError):  # It only saves bytes.
+                make_folder(mark.parent)
+                mark.touch(0o600)
 
     def bases(self) -> list[str]:
         """The hashes of the frozen tensors that were used last, the latest at the end."""

@@ -8,12 +8,16 @@ import numpy as np
 
 from emberfl_agent.padding import padded, unpadded
 from emberfl_agent.sealing import seal, unseal
+from emberfl_agent.trainer import moments
 from emberfl_agent.trainer.loop import OPTIMIZER, WEIGHTS, Snapshot
 from emberfl_agent.trainer.samples import Pins
 from emberfl_agent.trainer.seeding import recipe_digest
 from emberfl_shared import codec
+from emberfl_shared.codec import sparse
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.tensors import Tensors
+from emberfl_shared.updates.catalog import COMPRESSIONS
+from emberfl_shared.updates.sparse import difference
 from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.layout import Layout, trained
 from emberfl_shared.wire.privacy import protects_nothing
@@ -21,6 +25,7 @@ from emberfl_shared.wire.protocol import Assignment, Evaluation
 
 FORMAT = 1
 _HEADER = "header"  # JSON, kept as an array so that it is compressed and may be of any size
+_DIFFERENCE = "difference"  # a sparse one, in place of the model's shared tensors
 
 
 class UnusableCheckpointError(EmberError):
@@ -42,6 +47,10 @@ class CheckpointFormat:
     def __init__(self, assignment: Assignment, secret: bytes, base: Tensors, layout: Layout):
         self._assignment, self._secret = assignment, secret
         self._is_padded = not protects_nothing(assignment.recipe.privacy)
+        # Padding would undo what it saves.
+        self._is_sparse = (
+            COMPRESSIONS[assignment.recipe.compression].chained and not self._is_padded
+        )
         self._recipe = recipe_digest(assignment.recipe)
         self._base = {WEIGHTS + name: array for name, array in base.items()}
         self._parameters = {WEIGHTS + name for name in trained(layout)}
@@ -61,6 +70,12 @@ class CheckpointFormat:
             "mounts": checkpoint.mounts,
         }
         arrays = {**snapshot.arrays, _HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
+        if self._is_sparse and snapshot.step and not exact:
+            content, _ = difference(arrays, self._base, self._parameters, {})
+            arrays = {name: array for name, array in arrays.items() if name not in self._base}
+            arrays[_DIFFERENCE] = np.frombuffer(content, np.uint8)
+            for name in moments.restartable(snapshot.tree["optimizer"]):
+                arrays[name] = np.zeros_like(arrays[name])
         # Optimizer state has no base, so the codec rounds its mantissas. Evenly spaced levels
         # would turn Adam's small second moments into zeros, and Adam divides by them.
         lossy = [name for name in arrays if name in self._parameters or name.startswith(OPTIMIZER)]
@@ -73,6 +88,8 @@ class CheckpointFormat:
         try:
             opened = unseal(chunks, self._secret, self._context(step))
             arrays = codec.decode(unpadded(opened) if self._is_padded else opened, self._base)
+            if _DIFFERENCE in arrays:
+                arrays.update(sparse.decode([arrays.pop(_DIFFERENCE).tobytes()], self._base))
         except BadBlobError as error:
             raise UnusableCheckpointError(str(error)) from error
         header = json.loads(arrays.pop(_HEADER).tobytes())

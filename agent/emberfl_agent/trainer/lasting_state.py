@@ -45,7 +45,10 @@ class LastingState:
         if own:
             self._store.stage("local", self._assignment.id, update, safetensors_chunks(own))
         if of_steps:
-            self._store.stage("steps", self._assignment.id, update, codec.encode(of_steps, {}))
+            try:
+                self._store.stage("steps", self._assignment.id, update, codec.encode(of_steps, {}))
+            except OSError as error:  # A device with a read-only home still has its update to give.
+                log.warning("What compression left out cannot be kept for next time: %s", error)
 
     def _own(self, first: Tensors) -> Tensors:
         content = self._read("local")

@@ -51,13 +51,14 @@ def advice(spec: JobSpec, recent: Recent) -> list[str]:
     sending = recent.typical_sending
     if (
         COMPRESSIONS[spec.compression].exact
+        and not spec.masked
         and work
         and sending
         and sending > max(SLOW_SENDING * work, 10)
     ):
         tips.append(
             f"An update takes a typical device {spoken(sending)} to send. "
-            'With compression = "int8" the next job would send about a quarter of the bytes.'
+            'With compression = "sparse" the next job would send about a fiftieth of the bytes.'
         )
     cohort = count_of(spec.devices_per_round, recent.fleet_size)
     if 2 * recent.fleet_size <= cohort:

@@ -7,17 +7,18 @@ from emberfl_shared import codec
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.updates.catalog import STEPS, steps_of
 from emberfl_shared.updates.step import TensorStream, Update, UpdateStep
-from emberfl_shared.wire.layout import Layout, sent
+from emberfl_shared.wire.layout import Layout
 from emberfl_shared.wire.protocol import Recipe
 
 
 class UpdatePipeline:
     def __init__(self, recipe: Recipe, layout: Layout, base: Tensors) -> None:
-        self._layout, self._base = layout, base
+        self._base = base
         self._steps: dict[str, UpdateStep] = {
             name: pkgutil.resolve_name(STEPS[name].source)(recipe, layout, base)
             for name in steps_of(recipe)
         }
+        self._last = [UpdateStep(recipe, layout, base), *self._steps.values()][-1]
 
     def encode(self, tensors: Tensors, state: Tensors) -> tuple[Iterator[bytes], Tensors]:
         """The bytes to send, and the device's state for the job once they have been accepted."""
@@ -27,15 +28,20 @@ class UpdatePipeline:
             own = {k.removeprefix(prefix): new_state.pop(k) for k in state if k.startswith(prefix)}
             update, own = step.on_device(update, own)
             new_state |= {prefix + key: array for key, array in own.items()}
+        if update.encoded is not None:
+            return iter([update.encoded]), new_state
         return codec.encode(update.tensors, self._base, quantise=update.quantise), new_state
 
     def decode(self, chunks: Iterable[bytes]) -> TensorStream:
         """Raises BadBlobError, at once or while it is read, unless it holds the sent tensors."""
-        tensors = codec.Decoder(chunks, self._base, expect=sent(self._layout)).tensors()
+        tensors = self._last.decode(chunks)
         for step in reversed(self._steps.values()):
             tensors = step.on_aggregator(tensors)
         return tensors
 
-    def as_received(self, tensors: Tensors) -> Tensors:
-        """What the aggregator would read from a device that has no state."""
-        return dict(self.decode(self.encode(tensors, {})[0])) if self._steps else tensors
+    def as_received(self, tensors: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        """What the aggregator would read, and the device's state after that."""
+        if not self._steps:
+            return tensors, state
+        chunks, state = self.encode(tensors, state)
+        return dict(self.decode(chunks)), state

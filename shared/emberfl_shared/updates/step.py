@@ -1,10 +1,11 @@
 """The base of every update step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from emberfl_shared import codec
 from emberfl_shared.tensors import Array, Tensors
-from emberfl_shared.wire.layout import Layout
+from emberfl_shared.wire.layout import Layout, sent
 from emberfl_shared.wire.protocol import Recipe
 
 TensorStream = Iterator[tuple[str, Array]]
@@ -14,6 +15,7 @@ TensorStream = Iterator[tuple[str, Array]]
 class Update:
     tensors: Tensors  # They may be views of the model, so a step replaces them and alters none.
     quantise: frozenset[str] = frozenset()  # those that the codec need not keep exact
+    encoded: bytes | None = None  # by the last step, if that has a format of its own
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class UpdateStep:
     def on_device(self, update: Update, state: Tensors) -> tuple[Update, Tensors]:
         """`state` is what this returned with the device's last accepted update in the job."""
         return update, state
+
+    def decode(self, chunks: Iterable[bytes]) -> TensorStream:
+        """Only the last step is asked."""
+        return codec.Decoder(chunks, self.base, expect=sent(self.layout)).tensors()
 
     def on_aggregator(self, tensors: TensorStream) -> TensorStream:
         """One tensor at a time, so that no whole update is in memory."""

@@ -1,6 +1,6 @@
 """What is sent to a training process, and comes back. Importing this brings no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import Field
 
@@ -52,6 +52,7 @@ class Work:
     base: Tensors  # with the device's local tensors, once it has trained them
     bad: Bad | None = None
     budgeted: Budgeted | None = None
+    of_steps: Tensors = field(default_factory=dict)  # what its last update left out
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,4 @@ class Trained:
     check: Check | None
     local: Tensors
     account: Account | None  # with this work charged
+    of_steps: Tensors

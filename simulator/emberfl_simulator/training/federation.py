@@ -6,7 +6,7 @@ import tempfile
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -15,7 +15,7 @@ from pydantic import Field
 
 from emberfl_aggregator.decisions import labels
 from emberfl_aggregator.decisions.masking import SpoiledSumError
-from emberfl_aggregator.decisions.merging import averaging
+from emberfl_aggregator.decisions.merging import averaging, sparse_model
 from emberfl_aggregator.decisions.merging.merge import (
     Contribution,
     Merged,
@@ -42,7 +42,7 @@ from emberfl_simulator.training.scorer import Pending, Scorer
 
 IN_FLIGHT = 32  # updates of one round that are being made or waiting
 HELD_BYTES = 256 << 20  # Beyond this a round's updates wait on disk.
-LOCAL = "local:"
+LOCAL, STEPS = "local:", "steps:"
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,7 @@ class Federation:
         # The model that each round starts from, and under "optimizer" that one's state.
         self._held: dict[str, Tensors] = {"1": first.model}
         self._local: dict[str, Tensors] = {}  # of each device that has trained them
+        self._of_steps: dict[str, Tensors] = {}  # what each device's last update left out
         self._scorer = Scorer(self._setup, pool, names, personal=bool(local(self.layout)))
         self._log = _Log()
         self._turns: dict[int, int | None] = {}
@@ -179,7 +180,7 @@ class Federation:
         """Adds the devices' label checks to `checks`."""
         job, log, number, made_for = self._setup.job, self._log, closed.number, closed.made_for
         self._held[str(number + 1)] = self._held[str(number)]
-        made, reports, own = {}, {}, {}
+        made, reports, own, of_steps = {}, {}, {}, {}
         with tempfile.SpooledTemporaryFile(HELD_BYTES) as updates:
             for name, trained in self._trainings(made_for):
                 made[name] = Contribution(
@@ -190,7 +191,7 @@ class Federation:
                     tensors=partial(_read, updates, updates.tell(), updates.write(trained.content)),
                 )
                 reports[name] = Report(samples=trained.samples, loss=trained.loss)
-                own[name] = trained.local
+                own[name], of_steps[name] = trained.local, trained.of_steps
                 if trained.check:
                     checks[name] = trained.check
                 if trained.account:
@@ -202,7 +203,9 @@ class Federation:
             merged = self._merged(closed, list(made.values()))
         self._held |= {str(number + 1): merged.model, "optimizer": merged.state.optimizer}
         log.typical_norms[number] = merged.state.typical_norm
-        self._local |= {name: tensors for name, tensors in own.items() if tensors}
+        accepted = [name for n, name in enumerate(made) if n not in merged.left_out]
+        self._local |= {name: own[name] for name in accepted if own[name]}
+        self._of_steps |= {name: of_steps[name] for name in accepted}
         usual = statistics.median_low(report.loss or 0.0 for report in reports.values())
         for name, bad in self._bad.items():
             if bad.hides_loss and name in reports and reports[name].loss is not None:
@@ -214,7 +217,8 @@ class Federation:
         current = self._held[str(number)]
         state = MergeState(self._held.get("optimizer", {}), log.typical_norms.get(number - 1))
         if not job.masked:
-            return merge(job, layout, current, made, state, tempfile.TemporaryFile)
+            merged = merge(job, layout, current, made, state, tempfile.TemporaryFile)
+            return sparse_model.rounded(job, layout, current, state, merged)[0]
         updates = ((update.samples, dict(update.tensors())) for update in made)
         mean, ranges = mean_without_masks(
             layout, current, updates, most=closed.room, weighting=job.weighting, ranges=log.ranges
@@ -233,6 +237,7 @@ class Federation:
             while order and len(pending) < IN_FLIGHT:
                 name = order.pop(0)
                 work = self._work(name, made_for[name])
+                work = replace(work, of_steps=self._of_steps.get(name, {}))
                 pending.append((name, self._pool.submit(call, "train", self._setup, work)))
             name, future = pending.popleft()
             if trained := future.result():
@@ -243,6 +248,7 @@ class Federation:
 
     def _save(self) -> None:
         every = self._held | {LOCAL + name: tensors for name, tensors in self._local.items()}
+        every |= {STEPS + name: tensors for name, tensors in self._of_steps.items()}
         flat = {f"{key}/{n}": t for key, held in every.items() for n, t in held.items()}
         line = self._log.model_dump_json().encode()
         write_durably(self._saved, [line, b"\n", to_safetensors(flat)])
@@ -252,8 +258,9 @@ class Federation:
         self._log, self._held = _Log.model_validate_json(line), {}
         for path, tensor in from_safetensors(content).items():
             key, _, name = path.partition("/")
-            held = self._local if key.startswith(LOCAL) else self._held
-            held.setdefault(key.removeprefix(LOCAL), {})[name] = tensor
+            prefix = next(prefix for prefix in (LOCAL, STEPS, "") if key.startswith(prefix))
+            held = {LOCAL: self._local, STEPS: self._of_steps, "": self._held}[prefix]
+            held.setdefault(key.removeprefix(prefix), {})[name] = tensor
 
 
 def _read(updates: IO[bytes], start: int, length: int) -> averaging.Update:

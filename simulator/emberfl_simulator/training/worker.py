@@ -86,7 +86,8 @@ def train(setup: Setup, work: Work) -> Trained | None:
     try:
         while not loop.finished:
             loop.step()
-        tensors = UpdatePipeline(loop.recipe, layout, base).as_received(loop.update())
+        pipeline = UpdatePipeline(loop.recipe, layout, base)
+        tensors, of_steps = pipeline.as_received(loop.update(), work.of_steps)
     except WorkError as error:
         if error.kind != "diverged":
             raise
@@ -102,6 +103,7 @@ def train(setup: Setup, work: Work) -> Trained | None:
         check=label_check,
         local=weights.read_weights(learner.model, local(layout)),
         account=account,
+        of_steps=of_steps,
     )
 
 

@@ -35,8 +35,15 @@ class Request:
     label_check_samples: int = 0
 
 
+class Differences(Protocol):
+    def save(self, job: str, model: str, base: str, content: bytes) -> None: ...
+
+
 class Models(Protocol):
     """Immutable models, by job and hash."""
+
+    @property
+    def differences(self) -> Differences: ...
 
     @property
     def layout(self) -> Callable[[str, str], Layout]: ...

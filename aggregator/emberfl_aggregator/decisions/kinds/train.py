@@ -14,7 +14,7 @@ from emberfl_aggregator.decisions.kinds.base import (
     Request,
 )
 from emberfl_aggregator.decisions.masking import SpoiledSumError
-from emberfl_aggregator.decisions.merging import screening
+from emberfl_aggregator.decisions.merging import screening, sparse_model
 from emberfl_aggregator.decisions.merging.merge import (
     Contribution,
     Merged,
@@ -75,7 +75,12 @@ class Train(Kind):
         layout, current = _starting_model(inputs)
         updates = [_contribution(inputs, layout, delivery) for delivery in deliveries]
         state = _merge_state(inputs)
-        return _saved(inputs, merge(inputs.spec, layout, current, updates, state, inputs.scratch))
+        merged = merge(inputs.spec, layout, current, updates, state, inputs.scratch)
+        merged, difference = sparse_model.rounded(inputs.spec, layout, current, state, merged)
+        outcome, base = _saved(inputs, merged), inputs.base_model
+        if difference and outcome.model and base and outcome.model != base:
+            inputs.models.differences.save(inputs.job.name, outcome.model, base, difference)
+        return outcome
 
     def close_sum(self, inputs: Inputs, totals: Totals) -> Outcome:
         layout, current = _starting_model(inputs)

@@ -7,6 +7,7 @@ more than its own size. Only a change that dwarfs both is absurd.
 import statistics
 from collections.abc import Sequence
 
+LEFT_OUT = "left out:"  # how the remark on such an update begins
 OTHERS_FACTOR = 1000
 MODEL_FACTOR = 3  # Turning every sign round would be twice its size.
 MEAN_FACTOR = 200  # One device's change is diluted in a masked round's mean.

@@ -53,8 +53,8 @@ def collect(aggregator: Aggregator) -> None:
         _free(aggregator, name)
 
 
-def folders_of(name: str) -> tuple[str, str]:
-    return f"{JOBS}/{name}/models", f"{JOBS}/{name}/layouts"
+def folders_of(name: str) -> list[str]:
+    return [f"{JOBS}/{name}/{folder}" for folder in ("models", "layouts", "differences")]
 
 
 def _require_no_starter(session: Session, job: JobRow) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from itertools import chain
 
 from sqlalchemy import select as select_columns
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, func, select
 
 from emberfl_aggregator.decisions.lineage import Lineage, jumps_behind, lineage_of
+from emberfl_aggregator.decisions.merging import guard
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.models import jumps, promotions
@@ -27,7 +28,10 @@ _OVER = ("finished", "cancelled")  # One that has failed may be resumed.
 _COUNTED_IN = col(AssignmentRow.counted_in)
 _SHA256 = col(AssignmentRow.result)["sha256"].as_string()
 _UPDATES = select_columns(_COUNTED_IN, col(AssignmentRow.id), _SHA256).where(
-    ~col(AssignmentRow.of_namesake), _SHA256.is_not(None)
+    ~col(AssignmentRow.of_namesake),
+    _SHA256.is_not(None),
+    # The state beside an absurd update is absurd too, and would spoil each update after it.
+    ~func.coalesce(col(AssignmentRow.remark), "").startswith(guard.LEFT_OUT),
 )
 
 

@@ -9,7 +9,7 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.service.rounds import assignments, conditions, fault_history, liveness
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, ParticipantRow
-from emberfl_shared.updates.catalog import COMPRESSIONS
+from emberfl_shared.updates.catalog import update_ratio
 from emberfl_shared.wire.protocol import Plan, Progress, Telemetry
 
 MOST_STEPS = 10**9  # that are believed of a device
@@ -79,7 +79,7 @@ def record_steps(
 
 
 def update_bytes(job: JobRow) -> float:
-    return COMPRESSIONS[job.spec["compression"]].typical_ratio * job.changing_bytes
+    return update_ratio(queries.spec_of(job)) * job.changing_bytes
 
 
 def costs_of(job: JobRow, device: DeviceRow, participant: ParticipantRow) -> Costs:

@@ -16,8 +16,10 @@ from emberfl_aggregator.service.jobs import deletion, publications, thinning
 from emberfl_aggregator.service.models import model_files, promotions
 from emberfl_aggregator.service.rounds import unmasking
 from emberfl_aggregator.service.transfers import bases, uploads
+from emberfl_aggregator.store.differences import differences_folder
 from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder, promoted_key
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow, UploadRow
+from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.views import ENDED
 
 
@@ -117,9 +119,24 @@ def _collect_models(aggregator: Aggregator) -> None:
         jobs = session.exec(select(JobRow).where(~col(JobRow.collected))).all()
         needs = [needed_models(session, job) for job in jobs]
     for job, need in zip(jobs, needs, strict=True):
-        listed = set(aggregator.models.unneeded(models_folder(job.name), *need))
+        listed = set(_unneeded(aggregator, job, *need))
         if listed or _standstill(job):
             _delete_models(aggregator, job.name, listed, _standstill(job))
+
+
+def _unneeded(
+    aggregator: Aggregator, job: JobRow, models: set[str], downloadable: set[str]
+) -> list[str]:
+    keys = aggregator.models.unneeded(models_folder(job.name), models, downloadable)
+    if _is_chained(job):
+        # A rollback may make any of its models the latest.
+        ends = models if downloadable else ()
+        keys += aggregator.models.differences.unneeded(job.name, ends, job.changing_bytes)
+    return keys
+
+
+def _is_chained(job: JobRow) -> bool:
+    return COMPRESSIONS[job.spec["compression"]].chained
 
 
 def _standstill(job: JobRow) -> tuple[str, int, str | None] | None:
@@ -137,12 +154,13 @@ def _delete_models(aggregator: Aggregator, name: str, listed: set[str], standsti
         if (job := tx.session.get(JobRow, name)) is None or job.deleted:
             return
         if queries.latest_round(tx.session, name).state != "averaging":
-            folder = models_folder(name)
-            unneeded = aggregator.models.unneeded(folder, *needed_models(tx.session, job))
+            unneeded = _unneeded(aggregator, job, *needed_models(tx.session, job))
             for key in listed.intersection(unneeded):
                 aggregator.blobs.delete(key)
             if standstill and standstill == _standstill(job):
-                aggregator.blobs.settle(folder)
+                aggregator.blobs.settle(models_folder(name))
+                if _is_chained(job):
+                    aggregator.blobs.settle(differences_folder(name))
                 job.collected = True
     if job.collected:
         aggregator.models.unload(name)
