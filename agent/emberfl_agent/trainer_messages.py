@@ -21,6 +21,7 @@ from emberfl_shared.wire.protocol import Assignment, CodeOffer, Plan, Result, Ta
 from emberfl_shared.wire.troubles import ErrorKind
 
 Accelerator = Literal["auto", "cpu", "cuda"]
+ModelPart = Literal["frozen", "changing", "local"]
 MIN_SAMPLES = 10  # distinct ones behind an update, unless the owner says otherwise
 GENERATOR_MARK = "generator:"  # begins the digest of a random generator's state
 
@@ -61,9 +62,8 @@ class Work(Message):
     ledger: Path | None = None  # of the device's `PrivacyLedger`; None if it cannot keep one
     life_budget: Budget | None = None
     watch: Watch | None = None
-    build_base: str | None = (
-        None  # Only put these frozen tensors in the spool, if model() has them.
-    )
+    # Only put these in the spool, if `model()` makes tensors with these hashes.
+    build: dict[ModelPart, str] = Field(default_factory=dict)
 
 
 class Inspect(Message):

@@ -54,7 +54,7 @@ def answer(request: Request, send: Callable[[Report], None]) -> Report:
         if isinstance(request, Probe):
             with chosen_device("auto", send):
                 return Stopped()
-        if request[0].build_base:
+        if request[0].build:
             bases.build(*request, send)
             return Stopped()
         return Finished(result=carry_out(*request, send))

@@ -25,6 +25,7 @@ _NOT_THE_WORK = {
     "plan",
     "seconds_left",
     "bases",
+    "seeded",
     "checkpoint",
     "provided",
     "turns",

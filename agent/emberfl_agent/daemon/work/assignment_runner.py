@@ -171,7 +171,7 @@ class AssignmentRunner:
         await device.supervisor.warm_up()  # torch loads while the model downloads.
         if self._start is None:  # Later tries must not need the aggregator.
             self._start = await device.job_states.begin(self.assignment)
-        if failed := await fetching.build_base(device, self.assignment):
+        if failed := await fetching.build_models(device, self.assignment):
             return failed
         packed = await fetching.fetch_models(device, self.assignment)
         patient = self._failures < failure_policy.READ_TRIES

@@ -94,7 +94,7 @@ async def holds_or_builds(device: DaemonContext, sha256: str) -> bool:
     first = await link.persist(lambda: link.ask("GET", address, None, Assignment))
     supervisor = Supervisor(ends_hangs=True)
     try:
-        if failed := await ask_to_build(device, supervisor, first, sha256):
+        if failed := await ask_to_build(device, supervisor, first, {"frozen": sha256}):
             log.warning("cannot build the frozen tensors of %s: %s", first.job, failed.detail)
     finally:
         await supervisor.close()

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
-from emberfl_agent.storage.spool import SpooledCheckpoint, WorkFolder, is_intact, named_hash
-from emberfl_agent.trainer_messages import Failed, Packed, Work
+from emberfl_agent.round_kinds import KINDS
+from emberfl_agent.storage.spool import Spool, SpooledCheckpoint, WorkFolder, is_intact, named_hash
+from emberfl_agent.trainer_messages import Failed, ModelPart, Packed, Work
 from emberfl_shared.client.link import RefusedError
 from emberfl_shared.system.durable import read_chunks, sha256_of
 from emberfl_shared.system.logs import event
@@ -20,21 +21,46 @@ log = logging.getLogger(__name__)
 _NO_FAULT_OF_THE_FILE = (errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-async def build_base(device: DaemonContext, assignment: Assignment) -> Failed | None:
-    """Has the trainer try to build frozen tensors that the spool lacks, before they are fetched."""
-    if (sha256 := assignment.frozen) is None:
+async def build_models(device: DaemonContext, assignment: Assignment) -> Failed | None:
+    """Has the trainer try to build from the seed what the spool lacks, before it is fetched."""
+    if assignment.frozen:
+        device.spool.keep_base(assignment.frozen)
+    if not (parts := _worth_building(device.spool, assignment)):
         return None
-    device.spool.keep_base(sha256)
-    path = device.spool.model_path(sha256)
-    if any(path.parent.glob(f"{sha256}*")):  # It is here, or had to be fetched and is on its way.
-        return None
-    return await ask_to_build(device, device.supervisor, assignment, sha256)
+    failed = await ask_to_build(device, device.supervisor, assignment, parts)
+    # A lazy model is built from training data, which a device that only scores need not have.
+    return failed if "frozen" in parts or KINDS[assignment.kind].trains else None
+
+
+def _worth_building(spool: Spool, assignment: Assignment) -> dict[ModelPart, str]:
+    def lacks(sha256: str) -> bool:  # One that is on its way had to be fetched.
+        path = spool.model_path(sha256)
+        return not any(path.parent.glob(f"{sha256}*"))
+
+    parts: dict[ModelPart, str] = {}
+    model, local = assignment.model, assignment.local_start
+    if assignment.frozen and lacks(assignment.frozen):
+        parts["frozen"] = assignment.frozen
+    if local and local in assignment.seeded and lacks(local):
+        parts["local"] = local
+    first = next((sha256 for sha256 in assignment.seeded if sha256 != local), None)
+    # A later model comes as a difference from the first, unless a nearer one is here.
+    if model and first and lacks(model) and (first == model or not _base_for(spool, assignment)):
+        parts["changing"] = first
+    return parts
+
+
+def _base_for(spool: Spool, assignment: Assignment) -> str | None:
+    return next((base for base in assignment.bases if spool.model_path(base).exists()), None)
 
 
 async def ask_to_build(
-    device: DaemonContext, supervisor: Supervisor, assignment: Assignment, sha256: str
+    device: DaemonContext,
+    supervisor: Supervisor,
+    assignment: Assignment,
+    parts: dict[ModelPart, str],
 ) -> Failed | None:
-    """Afterwards the spool holds these frozen tensors, if the task's `model()` makes them."""
+    """Afterwards the spool holds those of these parts that the task's `model()` makes."""
     if (source := device.source_for(assignment)) is None:
         return None
     seeded = {"kind": "initialize", "model": None, "frozen": None, "local_start": None}
@@ -48,25 +74,26 @@ async def ask_to_build(
         sealing_secret=device.identity.sealing_secret,
         packed=[],
         threads=device.settings.threads,
-        build_base=sha256,
+        build=parts,
     )
     last = [report async for report in supervisor.ask(work)][-1]
     if isinstance(last, Failed):
         return last
-    if device.spool.model_path(sha256).exists():
-        name, text = "base_built", "built the frozen tensors"
-    else:
-        name, text = "base_differs", "model() gives other frozen tensors than the job's"
-    log.info("%s: %s", assignment.job, text, extra=event(name, job=assignment.job))
+    for part, sha256 in parts.items():
+        subject = "base" if part == "frozen" else "seeded"
+        if device.spool.model_path(sha256).exists():
+            name, text = f"{subject}_built", f"built the {part} tensors"
+        else:
+            name, text = f"{subject}_differs", f"model() gives other {part} tensors than the job's"
+        log.info("%s: %s", assignment.job, text, extra=event(name, job=assignment.job))
     return None
 
 
 async def fetch_models(device: DaemonContext, assignment: Assignment) -> list[Packed]:
     """Returns the downloads, which the trainer unpacks and verifies."""
     spool, packed = device.spool, []
-    bases = [base for base in assignment.bases if spool.model_path(base).exists()]
     wanted: dict[str | None, str | None] = {assignment.frozen: None, assignment.local_start: None}
-    wanted[assignment.model] = next(iter(bases), None)
+    wanted[assignment.model] = _base_for(spool, assignment)
     wanted.setdefault(assignment.rival.model if assignment.rival else None, None)
     for sha256, base in wanted.items():
         if sha256 and not spool.model_path(sha256).exists():

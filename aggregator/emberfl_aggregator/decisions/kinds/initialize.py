@@ -85,20 +85,23 @@ class Initialize(Kind):
         def save(names: Layout) -> str | None:
             return models.save_lazily(job.name, {n: tensors[n] for n in names}) if names else None
 
+        model, local_start = save(averaged(layout)), save(local(layout))
+        parts = ((model, averaged(layout)), (local_start, local(layout)))
         pinned: dict[str, object] = {
             "task_version": result.task_version,
             "task_digest": result.task_digest,
             "layout_sha256": models.save_layout(job.name, layout),
             "frozen": base,
             "base_state": base and base_state,
-            "local_start": save(local(layout)),
+            "local_start": local_start,
+            "seeded": [sha256 for sha256, names in parts if names and not names.keys() & initial],
             "changing_bytes": layout_bytes(sent(layout)),
             "statistics": statistics,
             "initial": None,
             "initial_base": None,
             "provided": [],
         }
-        return Outcome(save(averaged(layout)), pinned, notice=notice)
+        return Outcome(model, pinned, notice=notice)
 
 
 def _inherited(inputs: Inputs, frozen: Layout) -> dict[str, LazyTensor]:

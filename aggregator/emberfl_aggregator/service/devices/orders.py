@@ -90,6 +90,7 @@ def describe(
     spec, row = queries.spec_of(job), queries.round_of(session, assignment)
     code = row if row.task_version else job  # Late work keeps the code of its own round.
     rival, rival_local = gate.rival_for(session, job, assignment)
+    bases = [model for model in kept if model != row.base_model][:MAX_BASES]
     checkpoint = None
     if assignment.checkpoint:
         checkpoint = RemoteCheckpoint(step=assignment.checkpoint_step, sha256=assignment.checkpoint)
@@ -109,7 +110,8 @@ def describe(
         model=row.base_model,
         frozen=job.frozen,
         local_start=job.local_start,
-        bases=[model for model in kept if model != row.base_model][:MAX_BASES],
+        bases=bases,
+        seeded=[m for m in job.seeded if m in (row.base_model, job.local_start, *bases)],
         statistics=job.statistics or {},
         turns=assignment.turns,
         terms=masked_rounds.of(row).terms,

@@ -318,7 +318,7 @@ def _view(
         "step": device["step"] if is_open else None,
         "interval": plan.get("interval"),
         "interval_reason": plan.get("reason"),
-        "miss_probability": plan.get("miss_probability") if at_work else None,
+        "miss_probability": plan.get("miss_probability") if at_work and "guessed" not in plan else None,
     }
     device["trouble"] = _trouble(device, now) if device["in_trouble"] else None
     device["last_seen"] = moment(device["last_seen"])
