@@ -59,11 +59,13 @@ class Work(Message):
     accelerator: Accelerator = "cpu"
     may_be_inexact: bool = False  # if the GPU has no deterministic kernel for an operation
     min_samples: Annotated[int, Field(ge=1)] = MIN_SAMPLES
+    front_megabytes: int = 0  # of disk, for the outputs of a frozen front; 0 computes them anew
     ledger: Path | None = None  # of the device's `PrivacyLedger`; None if it cannot keep one
     life_budget: Budget | None = None
     watch: Watch | None = None
     # Only put these in the spool, if `model()` makes tensors with these hashes.
     build: dict[ModelPart, str] = Field(default_factory=dict)
+    seal_to: str | None = None  # Only write the front's outputs, for the helper with this key.
 
 
 class Inspect(Message):
@@ -150,6 +152,8 @@ class Observed(Message):
     loss: float | None  # the mean so far
     state: dict[str, str]  # digests by name, at the run's start and at `Watch.cut_step`
     rereads_differ: bool  # At the end: the same samples, read twice with the same seed.
+    front: list[str] = Field(default_factory=list)  # At the end: the modules that were cached,
+    unfixed: str | None = None  # and what belies the task's `fixed_inputs`.
 
 
 class Started(Message):

@@ -27,7 +27,9 @@ def build(work: Work, control: Control, send: Callable[[Report], None]) -> None:
         keep(Spool(work.spool), learner, part, only=sha256)
 
 
-def keep(spool: Spool, learner: Learner, part: ModelPart = "frozen", only: str | None = None) -> str:
+def keep(
+    spool: Spool, learner: Learner, part: ModelPart = "frozen", only: str | None = None
+) -> str:
     """Returns their hash."""
     tensors = weights.read_weights(learner.model, _PARTS[part](learner.layout))
     sha256 = sha256_of(safetensors_chunks(tensors))

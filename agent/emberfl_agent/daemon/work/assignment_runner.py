@@ -190,6 +190,10 @@ class AssignmentRunner:
             may_be_inexact=not self.assignment.recipe.reproducible,
             threads=device.settings.threads,
             min_samples=device.settings.min_samples,
+            # A cache rounds otherwise than plain training, and is the owner's choice.
+            front_megabytes=0
+            if self.assignment.recipe.reproducible
+            else device.settings.front_cache_megabytes,
             ledger=device.ledger,
             life_budget=device.settings.privacy.budget,
         )

@@ -35,7 +35,7 @@ async def build_models(device: DaemonContext, assignment: Assignment) -> Failed 
 def _worth_building(spool: Spool, assignment: Assignment) -> dict[ModelPart, str]:
     def lacks(sha256: str) -> bool:  # One that is on its way had to be fetched.
         path = spool.model_path(sha256)
-        return not any(path.parent.glob(f"{sha256}*"))
+        return not (path.exists() or any(path.parent.glob(f"{sha256}.from-*")))
 
     parts: dict[ModelPart, str] = {}
     model, local = assignment.model, assignment.local_start
@@ -45,13 +45,9 @@ def _worth_building(spool: Spool, assignment: Assignment) -> dict[ModelPart, str
         parts["local"] = local
     first = next((sha256 for sha256 in assignment.seeded if sha256 != local), None)
     # A later model comes as a difference from the first, unless a nearer one is here.
-    if model and first and lacks(model) and (first == model or not _base_for(spool, assignment)):
+    if model and first and lacks(model) and (first == model or not spool.bases_for(assignment)):
         parts["changing"] = first
     return parts
-
-
-def _base_for(spool: Spool, assignment: Assignment) -> str | None:
-    return next((base for base in assignment.bases if spool.model_path(base).exists()), None)
 
 
 async def ask_to_build(
@@ -93,7 +89,7 @@ async def fetch_models(device: DaemonContext, assignment: Assignment) -> list[Pa
     """Returns the downloads, which the trainer unpacks and verifies."""
     spool, packed = device.spool, []
     wanted: dict[str | None, str | None] = {assignment.frozen: None, assignment.local_start: None}
-    wanted[assignment.model] = _base_for(spool, assignment)
+    wanted[assignment.model] = next(iter(spool.bases_for(assignment)), None)
     wanted.setdefault(assignment.rival.model if assignment.rival else None, None)
     for sha256, base in wanted.items():
         if sha256 and not spool.model_path(sha256).exists():

@@ -14,6 +14,7 @@ from emberfl_aggregator.service.devices.code_offers import CodeOrders
 from emberfl_aggregator.service.models import gate, promotions
 from emberfl_aggregator.service.rounds import masked_rounds
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, FleetRow, JobRow, LabelRow
+from emberfl_shared.updates.catalog import COMPRESSIONS, LONGEST_CHAIN
 from emberfl_shared.wire.protocol import Assignment, BaseRequest, Orders, Plan, RemoteCheckpoint
 
 MAX_BASES = 8
@@ -91,6 +92,9 @@ def describe(
     code = row if row.task_version else job  # Late work keeps the code of its own round.
     rival, rival_local = gate.rival_for(session, job, assignment)
     bases = [model for model in kept if model != row.base_model][:MAX_BASES]
+    if COMPRESSIONS[spec.compression].chained and row.number <= LONGEST_CHAIN:
+        # A newcomer builds the first model, and fetches only the differences since.
+        bases += [m for m in job.seeded if m not in (row.base_model, job.local_start, *bases)]
     checkpoint = None
     if assignment.checkpoint:
         checkpoint = RemoteCheckpoint(step=assignment.checkpoint_step, sha256=assignment.checkpoint)

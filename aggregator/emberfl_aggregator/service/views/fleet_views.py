@@ -295,6 +295,7 @@ def _view(
     cloned, held = clones.is_cloned(device["cloned_at"], now), shelf.get("held", ())
     quarantine = "by the operator" if device["quarantined"] else barred.get(device["name"])
     at_work = device["progress"] == "working" and device["job_runs"]
+    has_forecast = at_work and not plan.get("guessed")
     device |= {
         "dismissable": bool(device["error"] or device["warnings"]),
         "tasks": tasks,
@@ -318,7 +319,7 @@ def _view(
         "step": device["step"] if is_open else None,
         "interval": plan.get("interval"),
         "interval_reason": plan.get("reason"),
-        "miss_probability": plan.get("miss_probability") if at_work and "guessed" not in plan else None,
+        "miss_probability": plan.get("miss_probability") if has_forecast else None,
     }
     device["trouble"] = _trouble(device, now) if device["in_trouble"] else None
     device["last_seen"] = moment(device["last_seen"])
