@@ -90,6 +90,7 @@ async def _check(trial: TrialRun, task: Inspected) -> tuple[list[Finding], Cost]
     update = compare_updates(unbroken, trial.tensors(result_of(resumed)))
     runs = _observed(straight), _observed(killed), _observed(resumed)
     findings = [update, *diagnose(*runs, watch.cut_step, exact=update.status == "ok")]
+    findings += hook_checks.fixed_inputs(runs[0][max(runs[0])])
     findings += await hook_checks.in_training(trial, task)
     findings += [*judge_concerns(first.concerns), *judge_scores(first.evaluation)]
     if gpu.processor and gpu.processor not in AS_EXPECTED:

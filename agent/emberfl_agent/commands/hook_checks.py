@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from emberfl_agent.commands.findings import Finding, failure, listed
 from emberfl_agent.commands.trial_run import TrialRun, TrialRunError
-from emberfl_agent.trainer_messages import Inspected
+from emberfl_agent.trainer_messages import Inspected, Observed
 
 _ARGUMENTS = {
     "describe_data": "self, dataset",
@@ -29,6 +29,15 @@ async def describe(trial: TrialRun, task: Inspected) -> list[Finding]:
         return [failure("describe_data", error.kind, error.detail)]
     detail = f"statistics of {listed(list(statistics))}" if statistics else "it describes nothing"
     return [Finding("describe_data", "ok" if statistics else "warning", detail)]
+
+
+def fixed_inputs(last: Observed) -> Iterator[Finding]:
+    if last.unfixed:
+        remedy = "Set fixed_inputs = False, or take out the augmentation."
+        yield Finding("fixed_inputs", "failed", f"they are not fixed: {last.unfixed}", remedy)
+    elif last.front:
+        detail = f"the frozen front's outputs are cached, from {last.front[0]} to {last.front[-1]}"
+        yield Finding("fixed_inputs", "ok", detail)
 
 
 async def in_training(trial: TrialRun, task: Inspected) -> list[Finding]:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from emberfl_agent.daemon.supervision.supervisor import Supervisor
+from emberfl_agent.storage.home import AgentSettings
 from emberfl_agent.storage.job_state import JobState
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.trainer_messages import (
@@ -185,6 +186,7 @@ class TrialRun:
             accelerator=self.accelerator,
             may_be_inexact=not self.job.reproducible,
             min_samples=1,  # Nothing leaves the device.
+            front_megabytes=0 if self.job.reproducible else AgentSettings().front_cache_megabytes,
             watch=watch,
         )
         reports: list[Report] = []

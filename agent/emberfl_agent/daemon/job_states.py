@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
+from emberfl_agent.storage.front_store import stores_in
 from emberfl_agent.storage.job_state import JobState
 from emberfl_shared.client.link import Link, RefusedError
 from emberfl_shared.wire.job_updates import JobStart, JobUpdates
@@ -16,8 +17,8 @@ SWEEP_SECONDS = 24 * 3600.0
 
 
 class JobStates:
-    def __init__(self, folder: Path, link: Link) -> None:
-        self._folder, self._link = folder, link
+    def __init__(self, folder: Path, link: Link, spool: Path) -> None:
+        self._folder, self._link, self._spool = folder, link, spool
         self._settling, self._due = asyncio.Lock(), asyncio.Event()
         for state in self._held():
             with suppress(OSError):
@@ -50,15 +51,24 @@ class JobStates:
                             await self._settle(state.path.name)
                 except (RefusedError, OSError) as error:
                     log.warning("cannot tidy %s: %s", state.path, error)
+            for store in stores_in(self._spool):
+                try:
+                    if (await self._updates(store.name)).over:
+                        store.unlink()
+                except (RefusedError, OSError) as error:
+                    log.warning("cannot tidy %s: %s", store, error)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._due.wait(), SWEEP_SECONDS)
 
     def _held(self) -> list[JobState]:
         return [JobState(path) for path in self._folder.glob("*")]
 
-    async def _settle(self, job: str, query: str = "") -> JobStart:
+    async def _updates(self, job: str, query: str = "") -> JobUpdates:
         link, path = self._link, f"/device/jobs/{job}/updates{query}"
-        updates = await link.persist(lambda: link.ask("GET", path, None, JobUpdates))
+        return await link.persist(lambda: link.ask("GET", path, None, JobUpdates))
+
+    async def _settle(self, job: str, query: str = "") -> JobStart:
+        updates = await self._updates(job, query)
         if (folder := self.folder_of(job)).exists():
             JobState(folder).settle(updates)
         return updates.start

@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 import torch
 
+from emberfl_agent.storage.front_store import FrontStore
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.task import Dataset, Task
-from emberfl_agent.trainer import weights
+from emberfl_agent.trainer import hooks, weights
 from emberfl_agent.trainer.control import Control
 from emberfl_agent.trainer.failures import WorkError, reading_data
+from emberfl_agent.trainer.front.caching import FrontCache
 from emberfl_agent.trainer.lasting_state import LastingState
-from emberfl_agent.trainer.loading import context_of
+from emberfl_agent.trainer.loading import context_of, digest_of
 from emberfl_agent.trainer.loop import Learner
 from emberfl_agent.trainer.models import read_models
 from emberfl_agent.trainer.private import fitness
@@ -74,7 +76,21 @@ class Attempt:
         weights.require_fit(local(learner.layout), self.state.local, "local")
         self.require_same_layout(learner)
         learner.begin(self.whole_model)
+        if self.work.front_megabytes and hooks.has_fixed_inputs(learner.task):
+            store = FrontStore(self.work.spool, self.assignment.job, self.work.front_megabytes)
+            made_by = (self.assignment.frozen, digest_of(self.work.source.task), self.recipe.params)
+            learner.front = FrontCache(learner.model, store, made_by)
+            if store.path.exists():  # Scoring alone would not repay filling it.
+                learner.front.serve(1)
         return learner
+
+    def cache_front(self, learner: Learner, samples: int) -> None:
+        """Samples take longer one by one, so only if the job is to use each of them twice."""
+        recipe = self.recipe
+        in_a_round = recipe.steps_for(samples) * recipe.batch_size * recipe.accumulate
+        pays = self.work.watch or in_a_round * (self.assignment.rounds or 1) >= 2 * samples
+        if learner.front:
+            learner.front.serve(samples if pays else 0)
 
     def require_same_layout(self, learner: Learner) -> None:
         if self.assignment.layout_sha256 not in (None, layout_sha256(learner.layout)):

@@ -46,7 +46,7 @@ def _named_values(task: Task, model: nn.Module, dataset: Dataset) -> Iterator[tu
     for name, tensor in (*model.named_parameters("model"), *model.named_buffers("model")):
         yield name, tensor.detach()
     for prefix, module in model.named_modules(prefix="model"):
-        yield from ((f"{prefix}.{k}", v) for k, v in vars(module).items() if _is_own(k))
+        yield from ((f"{prefix}.{k}", v) for k, v in own_attributes(module).items())
     kinds = {kind for part in (task, dataset, *model.modules()) for kind in type(part).__mro__}
     for kind in kinds:
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)
@@ -55,8 +55,8 @@ def _named_values(task: Task, model: nn.Module, dataset: Dataset) -> Iterator[tu
             yield from _attributes(Path(file).stem, sys.modules[kind.__module__])
 
 
-def _is_own(attribute: str) -> bool:
-    return attribute not in _MODULE_PLUMBING
+def own_attributes(module: nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_PLUMBING}
 
 
 def _attributes(prefix: str, owner: object) -> Iterator[tuple[str, object]]:

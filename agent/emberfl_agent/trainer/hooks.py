@@ -38,6 +38,10 @@ def declared(task_class: type[Task]) -> dict[str, bool]:
     return {hook: uses(task_class, hook) for hook in own if callable(getattr(task_class, hook))}
 
 
+def has_fixed_inputs(task: Task) -> bool:
+    return task.fixed_inputs is True  # A GAN may keep noise under that name.
+
+
 def gets_context(task_class: type[Task]) -> bool:
     return task_class.context is Task.context
 

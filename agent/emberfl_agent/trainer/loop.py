@@ -13,6 +13,7 @@ from emberfl_agent.group_norm import without_batch_norm
 from emberfl_agent.task import Context, Dataset, Task
 from emberfl_agent.trainer import lazy, lost_changes, state_tree, unsupported, weights
 from emberfl_agent.trainer.failures import WorkError
+from emberfl_agent.trainer.front.caching import FrontCache
 from emberfl_agent.trainer.loading import load_task, make_task
 from emberfl_agent.trainer.placement import CPU, moved
 from emberfl_agent.trainer.samples import Batches, Pins, first_samples
@@ -69,6 +70,7 @@ class Learner:
         ):
             raise EmberError(f"the model's tensors stop sharing memory when moved to {device}")
         self.given: Tensors = {}
+        self.front: FrontCache | None = None  # Whoever has a spool may set it.
         self._frozen: Tensors = {}
 
     @classmethod
@@ -206,6 +208,8 @@ class StepLoop:
         """Returns the samples that it used."""
         seed_everything(*self._key, self.steps_done)
         samples = self.batches.at(self.steps_done)
+        if self.steps_done + 1 < self.steps:
+            self.batches.ahead.expect(partial(self.batches.first_choice, self.steps_done + 1))
         self._loss_sum += self._step.take(samples, self.steps_done + 1)
         self.steps_done += 1
         if self.finished:

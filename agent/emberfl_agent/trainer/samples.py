@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, Protocol, runtime_checkable
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from emberfl_agent.task import Dataset, Task
 from emberfl_agent.trainer import hooks
 from emberfl_agent.trainer.failures import NoSamplesError, WorkError, reading_data
+from emberfl_agent.trainer.reading_ahead import ReadAhead
 from emberfl_agent.trainer.seeding import Key, generator
 from emberfl_shared.wire.protocol import Recipe
 
@@ -94,6 +95,10 @@ def read_samples(dataset: Dataset, positions: Iterable[int]) -> tuple[list[Any],
     return samples, deleted
 
 
+def reader_for(task: Task, dataset: Dataset) -> ReadAhead:
+    return ReadAhead(partial(read_samples, dataset), allowed=hooks.has_fixed_inputs(task))
+
+
 def first_samples(dataset: Dataset, count: int) -> list[Any]:
     """The first that can be read."""
     each = (read_samples(dataset, [position])[0] for position in range(len(dataset)))
@@ -121,6 +126,7 @@ class Batches:
         self.used: set[SampleId] = set()  # noted only until there are `min_samples`
         self._min_samples = min_samples
         self.dataset, self._key = dataset, key
+        self.ahead = reader_for(task, dataset)
         self._batch_size = recipe.batch_size * recipe.accumulate
         self._whole_epochs = recipe.epochs is not None
         self._order: dict[int, Positions] = {}  # of the current epoch
@@ -160,7 +166,7 @@ class Batches:
         size, positions = self._size, self._positions(step)
         samples: list[Any] = []
         while wanted := list(islice(positions, size - len(samples))):
-            found, deleted = read_samples(self.dataset, wanted)
+            found, deleted = self.ahead.read(wanted)
             samples += found
             self._deleted.update(deleted)
             if len(self.used) < self._min_samples:
@@ -168,13 +174,17 @@ class Batches:
         self._require_samples(len(samples))
         return samples
 
+    def first_choice(self, step: int) -> list[int]:
+        """The positions of the step's samples, unless a file is deleted."""
+        return list(islice(self._positions(step), self._size))
+
     def planned(self, steps: int) -> set[SampleId]:
         """What `used` will be after so many steps, unless a file is deleted."""
         positions: set[int] = set()
         for step in range(steps):
             if len(positions) >= min(self._min_samples, self._present):
                 break
-            positions.update(islice(self._positions(step), self._size))
+            positions.update(self.first_choice(step))
         return set(map(self._id_at, positions))
 
     def require_enough(self, used: set[SampleId]) -> None:

@@ -61,6 +61,19 @@ def generator(*key: bytes | int | str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(_digest(key), "little"))
 
 
+def draws() -> tuple[object, ...]:
+    """It changes with each draw from a global generator."""
+    _, words, *position = np.random.get_state()
+    of_torch = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_in_use())]
+    arrays = [np.asarray(words), *(state.numpy() for state in of_torch)]
+    return random.getstate(), *position, *(array.tobytes() for array in arrays)
+
+
+def gpus_in_use() -> list[int]:
+    in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return [torch.cuda.current_device()] if in_use else []
+
+
 def _seed_in_full(key: Key) -> None:
     """Seeds of 32 bits, which is all that `manual_seed` keeps on a CPU, could be tried in turn."""
     stream = hashlib.shake_128(repr(key).encode()).digest(_STREAM.size)

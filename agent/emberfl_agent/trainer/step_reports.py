@@ -6,6 +6,7 @@ from typing import Any
 
 from emberfl_agent.task import Dataset
 from emberfl_agent.trainer.fingerprints import digest, fingerprints
+from emberfl_agent.trainer.front.checking import unfixed
 from emberfl_agent.trainer.loop import StepLoop
 from emberfl_agent.trainer.samples import read_samples
 from emberfl_agent.trainer.seeding import seed_everything
@@ -22,6 +23,7 @@ class StepReporter:
         """Called before the first step, with no samples, and after each."""
         loop, learner = self._loop, self._loop.learner
         dataset = loop.batches.dataset
+        loop.batches.ahead.wait()
         in_full = samples is None or loop.steps_done == self._watch.cut_step
         state = fingerprints(learner.task, learner.model, dataset) if in_full else {}
         if in_full:
@@ -33,6 +35,8 @@ class StepReporter:
                 loss=loop.mean_loss,
                 state=state,
                 rereads_differ=loop.finished and _read_some(dataset) != _read_some(dataset),
+                front=learner.front.names if learner.front else [],
+                unfixed=unfixed(loop) if loop.finished else None,
             )
         )
         if self._watch.await_kill and loop.steps_done > self._watch.cut_step:

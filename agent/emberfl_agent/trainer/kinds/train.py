@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Callable
+from functools import partial
 
 from emberfl_agent.storage.mounts import mount_points, unmounted
 from emberfl_agent.storage.spool import SpooledCheckpoint
@@ -80,6 +82,7 @@ class _Training:
             self._run_steps(loop, saver)
             return self._save_update(loop, self._result_of(loop))
         finally:
+            loop.batches.ahead.wait()
             saver.wait()
 
     def _sealing_secret(self) -> bytes:
@@ -213,7 +216,8 @@ class _Training:
         return True
 
     def _new_loop(self, dataset: Dataset, pins: Pins | None) -> StepLoop:
-        return StepLoop(
+        self.attempt.cache_front(self.learner, len(dataset) if pins is None else pins.count)
+        return self._loop_maker()(
             self.learner,
             self.assignment.recipe,
             self.work.device,
@@ -221,9 +225,11 @@ class _Training:
             self.attempt.whole_model,
             dataset,
             pins,
-            secret=self.attempt.secret,
             min_samples=self.work.min_samples,
         )
+
+    def _loop_maker(self) -> Callable[..., StepLoop]:
+        return partial(StepLoop, secret=self.attempt.secret)
 
     def _training_data(self) -> Dataset:
         dataset = self.dataset = self.attempt.dataset(self.learner.task)
@@ -244,19 +250,8 @@ class _PrivateTraining(_Training):
     def _score(self, loop: StepLoop) -> Scored:
         return None, None
 
-    def _new_loop(self, dataset: Dataset, pins: Pins | None) -> StepLoop:
-        return PrivateLoop(
-            self.learner,
-            self.assignment.recipe,
-            self.work.device,
-            self.assignment.round,
-            self.attempt.whole_model,
-            dataset,
-            pins,
-            secret=self._spending.key,
-            charge=self._spending.draw.charge,
-            min_samples=self.work.min_samples,
-        )
+    def _loop_maker(self) -> Callable[..., StepLoop]:
+        return partial(PrivateLoop, secret=self._spending.key, charge=self._spending.draw.charge)
 
     def _save_update(self, loop: StepLoop, result: Result) -> Result:
         changed = weights.read_weights(self.learner.model, checkpointed(self.learner.layout))

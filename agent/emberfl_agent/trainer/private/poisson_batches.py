@@ -7,7 +7,7 @@ import numpy as np
 from emberfl_agent.task import Dataset, Task
 from emberfl_agent.trainer.failures import NoSamplesError
 from emberfl_agent.trainer.private.secret_draws import SecretDraws
-from emberfl_agent.trainer.samples import Batches, Pins, Positions, SampleId, ids_of, read_samples
+from emberfl_agent.trainer.samples import Batches, Pins, Positions, SampleId, ids_of, reader_for
 from emberfl_shared.privacy_budget import Charge
 
 _GONE = -1
@@ -26,6 +26,7 @@ class PoissonBatches(Batches):
         min_samples: int,
     ) -> None:
         self.dataset, self.steps = dataset, charge.steps
+        self.ahead = reader_for(task, dataset)
         self._rate, self._secret, self._min_samples = charge.rate, key, min_samples
         self._count = len(dataset) if pins is None else pins.count
         ids = ids_of(task, dataset)
@@ -55,10 +56,13 @@ class PoissonBatches(Batches):
         return self.skipped / max(self._drawn, 1)
 
     def at(self, step: int) -> list[Any]:
-        positions = self._position_by_rank[self._ranks(step)]
-        samples, deleted = read_samples(self.dataset, positions[positions != _GONE].tolist())
+        samples, deleted = self.ahead.read(self.first_choice(step))
         self._deleted.update(deleted)
         return samples
+
+    def first_choice(self, step: int) -> list[int]:
+        positions = self._position_by_rank[self._ranks(step)]
+        return list(positions[positions != _GONE].tolist())
 
     def planned(self, steps: int) -> set[SampleId]:
         """An update rests on every sample that might have been drawn. Which were is secret."""

@@ -1,6 +1,7 @@
 """One device's steps in one round, under differential privacy. It keeps no ledger."""
 
 import hmac
+from typing import Any
 
 import numpy as np
 
@@ -11,32 +12,20 @@ from emberfl_agent.trainer.private.poisson_batches import PoissonBatches
 from emberfl_agent.trainer.private.private_step import PrivateStep
 from emberfl_agent.trainer.samples import Pins, read_samples
 from emberfl_shared.privacy_budget import Charge
-from emberfl_shared.tensors import Tensors
-from emberfl_shared.wire.protocol import Recipe
 
 
 class PrivateLoop(StepLoop):
     def __init__(
-        self,
-        learner: Learner,
-        recipe: Recipe,
-        device: str,
-        round_number: int,
-        base: Tensors,
-        dataset: Dataset,
-        pins: Pins | None = None,
-        *,
-        secret: bytes,
-        charge: Charge,
-        min_samples: int = 0,
+        self, learner: Learner, *given: Any, secret: bytes, charge: Charge, min_samples: int = 0
     ) -> None:
+        """Its arguments are those of `StepLoop`, and the `charge`."""
         fitness.require_fit(learner.task, learner.model)
         self._secret, self._charge = secret, charge
         # The task draws from generators that give their seed away to whoever sees enough.
         for_task = hmac.digest(secret, b"task", "sha256")
-        given = (learner, recipe, device, round_number, base, dataset, pins)
-        super().__init__(*given, secret=for_task, min_samples=min_samples)
-        probed = min(max(recipe.batch_size, 2), fitness.PROBED_SAMPLES)
+        super().__init__(learner, *given, secret=for_task, min_samples=min_samples)
+        dataset = self.batches.dataset
+        probed = min(max(self.recipe.batch_size, 2), fitness.PROBED_SAMPLES)
         spread = np.unique(np.linspace(0, len(dataset) - 1, probed).astype(int))
         if samples := read_samples(dataset, spread.tolist())[0]:
             self._private_step.try_loss(samples)

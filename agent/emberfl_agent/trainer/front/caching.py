@@ -1,0 +1,155 @@
+"""Serves a frozen front's outputs from a store, whenever the task calls its model.
+
+An output is stored under a hash of the very input that the front was given, and of the front. So
+no change to a file, or augmentation, can be served another's output. Each is computed alone, so it
+has the same bits whether it is found or not, and losing the store never changes an update.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from emberfl_agent.storage.front_store import FrontStore
+from emberfl_agent.trainer.fingerprints import digest, own_attributes
+from emberfl_agent.trainer.front.finding import find_front
+from emberfl_agent.trainer.front.front import Front, around_calls
+from emberfl_agent.trainer.weights import to_array
+from emberfl_shared.tensors import raw_bytes
+
+
+class _Kind(NamedTuple):
+    """Of the outputs of one front for inputs of one shape."""
+
+    identity: bytes
+    example: Tensor
+    settings: list[object]
+
+
+class FrontCache:
+    def __init__(self, model: nn.Module, store: FrontStore, provenance: Sequence[object]) -> None:
+        """`provenance` names the frozen tensors, and the code and settings that built the model."""
+        self._model, self._store, self._provenance = model, store, provenance
+        self._modules = list(model.modules())
+        self._fronts: dict[tuple[bool, ...], Front | None] = {}  # by the modules' modes
+        self._kinds: dict[object, _Kind] = {}
+        self._samples = 0
+        self._skipping: Front | None = None
+        self.names: list[str] = []  # of the layers that were served last
+        self.computed = 0  # samples
+        around_calls(model, self._begin_call, self._end_call)
+
+    def serve(self, samples: int) -> None:
+        """From now on, if the store has room for so many. No cut may change that number."""
+        self._samples = samples
+
+    def _begin_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._samples or _is_autocast():
+            return
+        modes = tuple(module.training for module in self._modules)
+        if modes not in self._fronts:
+            self._fronts[modes] = find_front(self._model, args, kwargs)
+        if front := self._fronts[modes]:
+            self._skipping = front
+            front.skip(lambda inputs: self._outputs(front, inputs))
+
+    def _end_call(self) -> None:
+        if self._skipping:
+            self._skipping.stop_skipping()
+        self._skipping = None
+
+    def _outputs(self, front: Front, inputs: Tensor) -> Tensor:
+        trains = (parameter.requires_grad for parameter in front.parameters)
+        if inputs.requires_grad or not len(inputs) or _is_autocast() or any(trains):
+            return _plainly(front, inputs)
+        outputs: Tensor = _ByRow.apply(inputs, lambda rows: self._look_up(front, rows))  # type: ignore[no-untyped-call]
+        return outputs
+
+    def _look_up(self, front: Front, inputs: Tensor) -> Tensor:
+        identity, example, _ = self._kind_of(front, inputs[0])
+        if not self._store.has_room(self._samples, example.nbytes):
+            return _plainly(front, inputs)
+        self.names = front.names
+        keys = [_key(identity, row) for row in to_array(inputs.cpu())]
+        found, new = self._store.get(keys), {}
+        for key, row in zip(keys, inputs, strict=True):
+            if key not in found:
+                output = front.output(row)
+                if output.shape != example.shape:  # It depends on the values, so rows do not stack.
+                    return _plainly(front, inputs)
+                found[key] = new[key] = bytes(raw_bytes(to_array(output)))
+        self._store.put(new)
+        self.computed += len(new)
+        joined = torch.frombuffer(bytearray().join(map(found.__getitem__, keys)), dtype=torch.uint8)
+        # The copy is aligned as torch's own tensors are, on which rounding may depend.
+        return joined.view(example.dtype).view(-1, *example.shape).to(inputs.device, copy=True)
+
+    def _kind_of(self, front: Front, row: Tensor) -> _Kind:
+        """A made-up sample's output stands for what no name shows, such as the kernels in use."""
+        kind, settings = (front, row.dtype, row.shape), _settings_of(front)
+        known = self._kinds.get(kind)
+        if (
+            known
+            and len(known.settings) == len(settings)
+            and all(map(is_, known.settings, settings))
+        ):
+            return known
+        noise = torch.rand(row.shape, generator=torch.Generator().manual_seed(0))
+        example = front.output((noise * 2).to(row))
+        facts = (*self._provenance, *_processor(row.device), front.names, *kind[1:])
+        identity = hashlib.sha256(f"{facts} {digest(settings)}".encode())
+        identity.update(raw_bytes(to_array(example)))
+        self._kinds[kind] = _Kind(identity.digest(), example, settings)
+        return self._kinds[kind]
+
+
+class _ByRow(torch.autograd.Function):
+    """Under `vmap`, as in a private step, only such a function sees the samples' values."""
+
+    @staticmethod
+    def forward(inputs: Tensor, look_up: Callable[[Tensor], Tensor]) -> Tensor:
+        return look_up(inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is no gradient to prepare for."""
+
+    @staticmethod
+    def vmap(_info: Any, dims: Any, inputs: Tensor, look_up: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+        inputs = inputs.movedim(dims[0], 0)
+        return look_up(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2]), 0
+
+
+def _settings_of(front: Front) -> list[object]:
+    """All but its parameters and mode. Scoring shares training's outputs if the example agrees."""
+    return [
+        value
+        for module in front.modules
+        for name, value in (*own_attributes(module).items(), *module._buffers.items())  # noqa: SLF001
+        if name not in ("training", "forward")
+    ]
+
+
+def _plainly(front: Front, value: Tensor) -> Tensor:
+    for layer in front.layers:
+        value = type(layer).forward(layer, value)
+    return value
+
+
+def _key(identity: bytes, row: Any) -> bytes:
+    key = hashlib.sha256(identity)
+    key.update(raw_bytes(row))
+    return key.digest()
+
+
+def _is_autocast() -> bool:
+    return bool(torch._C._is_any_autocast_enabled())  # noqa: SLF001
+
+
+def _processor(device: torch.device) -> tuple[object, ...]:
+    if device.type == "cuda":
+        return torch.__version__, torch.cuda.get_device_name(device)
+    return torch.__version__, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
