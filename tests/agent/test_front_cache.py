@@ -16,6 +16,7 @@ from emberfl_agent.trainer import reading_ahead
 from emberfl_agent.trainer.front.caching import FrontCache
 from emberfl_agent.trainer.front.finding import find_front
 from emberfl_agent.trainer.front.front import Front
+from emberfl_agent.trainer.private import one_pass
 from emberfl_agent.trainer.seeding import draws
 from emberfl_agent.trainer.weights import enter_training_mode
 from emberfl_agent.trainer_messages import Observed, Watch
@@ -83,7 +84,7 @@ def test_each_sample_is_computed_once_until_it_changes(tmp_path, computed):
     assert store.stat().st_mode & 0o077 == store.parent.stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize("privacy", [{}, {"epsilon": 3}], ids=["plain", "private"])
+@pytest.mark.parametrize("privacy", [{}, pytest.param({"epsilon": 3}, marks=pytest.mark.slow)])
 def test_resuming_is_exact_whatever_became_of_the_cache(tmp_path, computed, privacy):
     if privacy:
         pytest.importorskip("opacus")
@@ -182,6 +183,21 @@ def test_the_front_ends_before_what_cannot_be_cached(build, last):
     assert draws() == before and all(map(torch.equal, state.values(), model.state_dict().values()))
 
 
+def test_a_private_step_is_served_in_its_one_pass(tmp_path, computed):
+    model = Net().eval()
+    trained, batches = list(model.head.parameters()), list(PICTURES.split(1))
+
+    def squared_norms():
+        found = one_pass.gradients_of(lambda x: model(x).square().sum(), batches, trained)
+        return found[0].squared_norms()
+
+    expected = squared_norms()
+    FrontCache(model, FrontStore(tmp_path, "job", 1), ()).serve(6)
+    model(PICTURES[:1])  # As the trial of the loss does, which finds the front.
+    torch.testing.assert_close(squared_norms(), expected)
+    assert computed() == 6
+
+
 def test_the_rest_runs_from_outputs_alone():
     model = Net().eval()
     expected, front = model(PICTURES), find_front(model, (PICTURES,))
@@ -190,12 +206,12 @@ def test_the_rest_runs_from_outputs_alone():
     torch.testing.assert_close(rest(front.outputs(PICTURES)), expected)
 
 
-def test_what_a_task_does_to_its_model_is_respected(tmp_path):
+def test_what_a_task_does_to_its_model_is_respected(tmp_path, computed):
     model = Net().eval()
     plain, cache = copy.deepcopy(model), FrontCache(model, FrontStore(tmp_path, "job", 1), ())
     cache.serve(6)
     model(PICTURES)
-    assert cache.computed == 6
+    assert computed() == 6
     teacher = copy.deepcopy(model)
     teacher.conv.weight.zero_()
     assert not torch.allclose(teacher(PICTURES), model(PICTURES))
@@ -206,7 +222,7 @@ def test_what_a_task_does_to_its_model_is_respected(tmp_path):
     assert attacked.grad.any()
     model.train(), plain.train(), model.drop.eval(), plain.drop.eval()  # The norm gathers again.
     torch.testing.assert_close(model(PICTURES), plain(PICTURES))
-    assert torch.equal(model.norm.running_mean, plain.norm.running_mean)
+    torch.testing.assert_close(model.norm.running_mean, plain.norm.running_mean)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ SWEEP_SECONDS = 24 * 3600.0
 
 
 class JobStates:
-    def __init__(self, folder: Path, link: Link, spool: Path) -> None:
+    def __init__(self, folder: Path, link: Link, spool: Path | None = None) -> None:
         self._folder, self._link, self._spool = folder, link, spool
         self._settling, self._due = asyncio.Lock(), asyncio.Event()
         for state in self._held():
@@ -51,7 +51,7 @@ class JobStates:
                             await self._settle(state.path.name)
                 except (RefusedError, OSError) as error:
                     log.warning("cannot tidy %s: %s", state.path, error)
-            for store in stores_in(self._spool):
+            for store in stores_in(self._spool) if self._spool else ():
                 try:
                     if (await self._updates(store.name)).over:
                         store.unlink()

@@ -39,7 +39,7 @@ class FrontCache:
         self._samples = 0
         self._skipping: Front | None = None
         self.names: list[str] = []  # of the layers that were served last
-        self.computed = 0  # samples
+        self.seen: set[bytes] | None = None  # A check sets this, to learn the keys in use.
         around_calls(model, self._begin_call, self._end_call)
 
     def serve(self, samples: int) -> None:
@@ -82,7 +82,8 @@ class FrontCache:
                     return _plainly(front, inputs)
                 found[key] = new[key] = bytes(raw_bytes(to_array(output)))
         self._store.put(new)
-        self.computed += len(new)
+        if self.seen is not None:
+            self.seen.update(keys)
         joined = torch.frombuffer(bytearray().join(map(found.__getitem__, keys)), dtype=torch.uint8)
         # The copy is aligned as torch's own tensors are, on which rounding may depend.
         return joined.view(example.dtype).view(-1, *example.shape).to(inputs.device, copy=True)

@@ -32,12 +32,13 @@ def unfixed(loop: StepLoop) -> str | None:
     if (cache := learner.front) is None or not cache.names:
         return None
     arrays: dict[str, Array] = {}
-    before, computed = learner.capture(arrays), set()
+    before, inputs = learner.capture(arrays), set()
     step = step_for(learner.task, learner.model, learner.batch_of, recipe, TRIES)
     for attempt in range(TRIES):
+        cache.seen = set()
         step.take(read(attempt)[0], attempt + 1)
-        computed.add(cache.computed)
+        inputs.add(frozenset(cache.seen))
         learner.restore(before, arrays)
-    if len(computed) > 1:
+    if len(inputs) > 1:
         return "collate(), loss(), train_step() or the model changes a sample before the front"
     return None
