@@ -7,6 +7,7 @@ from emberfl_shared.system.commands import SETTINGS, LazyCommand, Program
 COMMANDS = (
     ("check-task", "diagnostics:check_task", "Test that a task loses nothing across a kill."),
     ("doctor", "diagnostics:doctor", "Check torch, tasks, data, sensors, clock, disk and link."),
+    ("helper", "helper:helper_group", "Train with a helper, or be one, in split training."),
     ("join", "join:join_command", "Enrol this device with a token."),
     ("keys", "keys:keys_group", "Show, pin and admit the keys of secure aggregation."),
     ("run", "run:run", "Check in, train and checkpoint until stopped."),

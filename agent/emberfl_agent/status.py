@@ -20,6 +20,7 @@ from emberfl_shared.privacy_budget import epsilon_of
 from emberfl_shared.text import printable
 from emberfl_shared.wire.conditions import AS_EXPECTED, TRAINS_ON, Concerns
 from emberfl_shared.wire.protocol import Assignment, Progress, Promotion, TaskCode, Telemetry
+from emberfl_shared.wire.split import UNSPLIT_MEANINGS, SplitRoles
 from emberfl_shared.wire.troubles import ERROR_MEANINGS, PAUSE_MEANINGS, ErrorKind, PauseKind
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Status(Message):
     tasks: list[str]
     models: list[Promotion]
     holds_keys: bool = False
+    split: SplitRoles | None = None
     privacy: str | None = None  # what it has spent, which is read from its ledger
     # The rest is known only while it runs.
     task_codes: dict[str, TaskCode] = Field(default_factory=dict)
@@ -134,6 +136,7 @@ def describe(status: Status) -> str:
     rows = [(status.name, _state(status)), ("tasks", tasks or "none")]
     if status.holds_keys:
         rows.append(("holds keys", "for secure aggregation; `emberfl-agent keys show` lists them"))
+    rows += _split_rows(status.split or SplitRoles())
     if status.privacy:
         rows.append(("privacy", status.privacy))
     if status.aggregator:
@@ -158,6 +161,12 @@ def describe(status: Status) -> str:
     rows += [("model", f"{p.job}, round {p.round} ({p.sha256[:12]})") for p in status.models]
     width = max(len(label) for label, _ in rows)
     return printable("\n".join(f"{label:{width}}  {text}" for label, text in rows))
+
+
+def _split_rows(roles: SplitRoles) -> list[tuple[str, str]]:
+    unused = f" (not used, as {UNSPLIT_MEANINGS[roles.unsplit]})" if roles.unsplit else ""
+    rows = {"helper": roles.helper and roles.helper + unused, "helps": ", ".join(roles.helps)}
+    return [(label, text) for label, text in rows.items() if text]
 
 
 def _task(status: Status, name: str) -> str:

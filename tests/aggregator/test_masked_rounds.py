@@ -226,7 +226,7 @@ def test_a_device_whose_seal_does_not_open_spoils_one_sum_and_then_rests(server,
     send(devices[:3])
     with monkeypatch.context() as broken:
         suite = type("Broken", (), {"encrypt": staticmethod(lambda *_: bytes(80))})
-        broken.setattr("emberfl_shared.privacy.envelopes._SUITE", suite)
+        broken.setattr("emberfl_shared.privacy.envelopes.SUITE", suite)
         ok(devices[3].send(1))
     unmask(server, holder)
     assert devices[3].assignment() is None

@@ -171,7 +171,7 @@ def test_a_seal_that_an_invented_device_signs_as_its_own(cheat):
     own, cheat.admitted = forged.member.envelope, None
     context = envelopes.signed_context(envelopes.terms_digest(cheat.terms), "x-1", own)
     statement = envelopes.digest_of("statement", context.hex(), victim.seals)
-    signature = envelopes._signing_key(masked.secret_of("x")).sign(statement).hex()
+    signature = envelopes.signing_key(masked.secret_of("x")).sign(statement).hex()
     stolen = own.model_copy(update={"seals": victim.seals, "signature": signature})
     assert envelopes.signed_context(envelopes.terms_digest(cheat.terms), "x-1", stolen)
     forged = forged._replace(member=forged.member.model_copy(update={"envelope": stolen}))

@@ -7,6 +7,7 @@ import click
 from emberfl_agent.commands.findings import Finding
 from emberfl_agent.commands.options import home_option
 from emberfl_agent.key_holder.ledger import Ledger
+from emberfl_agent.parcels import helper_key
 from emberfl_agent.storage.home import AgentSettings, Home
 from emberfl_agent.storage.mounts import is_lasting
 from emberfl_shared.errors import EmberError
@@ -24,6 +25,9 @@ class _Key(click.ParamType):  # type: ignore[type-arg]  # Older clicks take no a
         return key
 
 
+KEY = _Key()
+
+
 @click.group("keys")
 def keys_group() -> None:
     """Show, pin and admit the public keys of secure aggregation.
@@ -39,10 +43,15 @@ def show_keys(home: Path) -> None:
     folder = Home(home)
     name, settings = folder.membership().name, folder.settings()
     holder = Ledger(folder.key_holder).public_key
+    secret = bytes.fromhex(folder.identity().sealing_secret)
     if settings.tasks or not holder:
-        click.echo(
-            f"device      {device_key(bytes.fromhex(folder.identity().sealing_secret))}  {name}"
-        )
+        click.echo(f"device      {device_key(secret)}  {name}")
+    if settings.helper:
+        click.echo(f"its helper  {settings.helper.key}  {settings.helper.name}")
+    if settings.helps:
+        click.echo(f"helper      {helper_key(secret)}  {name}")
+    for device, helped in settings.helps.items():
+        click.echo(f"helps       {helped.key}  {device}")
     for pinned in settings.privacy.key_holders:
         click.echo(f"pinned      {pinned}")
     if holder:
@@ -54,7 +63,7 @@ def show_keys(home: Path) -> None:
 
 
 @keys_group.command("pin")
-@click.argument("keys", metavar="KEY...", type=_Key(), nargs=-1, required=True)
+@click.argument("keys", metavar="KEY...", type=KEY, nargs=-1, required=True)
 @click.option("--least-count", type=int, help="Of devices in any sum.  [default: 3]")
 @home_option
 def pin_keys(keys: tuple[str, ...], least_count: int | None, home: Path) -> None:
@@ -71,7 +80,7 @@ def pin_keys(keys: tuple[str, ...], least_count: int | None, home: Path) -> None
 
 
 @keys_group.command("admit")
-@click.argument("key", type=_Key())
+@click.argument("key", type=KEY)
 @click.argument("name")
 @home_option
 def admit_device(key: str, name: str, home: Path) -> None:

@@ -24,6 +24,7 @@ from emberfl_agent.daemon.work.bases import BaseSender
 from emberfl_agent.daemon.work.code_updates import CodeUpdates
 from emberfl_agent.daemon.work.gpu_probe import keep_probing
 from emberfl_agent.daemon.work.promotions import Promotions
+from emberfl_agent.daemon.work.splitting import Splitting
 from emberfl_agent.storage.home import CACHE_VARIABLE, Home
 from emberfl_agent.storage.model_files import ModelFiles
 from emberfl_agent.storage.mounts import is_in_memory
@@ -85,6 +86,7 @@ async def _run(home: Home, membership: Membership, sum_of_masks: SumOfMasks) -> 
         for stop in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(stop, agent.stop)
         offers = [*settings.tasks, *["to hold keys"] * home.key_holder.exists()]
+        offers += (f"to help {name}" for name in settings.helps)
         tasks = ", ".join(offers) or "no task"
         log.info("%s is up, offering %s", device.name, tasks, extra=event("up"))
         await agent.run()
@@ -104,6 +106,7 @@ class Agent:
         self._promotions = Promotions(device, ModelFiles(home.models, home.path))
         self._base_sender = BaseSender(device)
         self._leftovers = Leftovers(device, home.state)
+        self._splitting = Splitting(device)
         self._run_id = secrets.token_hex(6)
         self._orders: Orders | None = None
         self._wanted: AssignmentRunner | None = None
@@ -168,6 +171,7 @@ class Agent:
             running=True,
             tasks=list(device.settings.tasks),
             holds_keys=self._home.key_holder.exists(),
+            split=self._splitting.roles,
             task_codes=self._code.codes,
             models=self._promotions.installed.held,
             aggregator=device.link.addresses[0],
@@ -233,6 +237,7 @@ class Agent:
             shelf=self._promotions.news(),
             sending_base=self._base_sender.request,
             trying=self._code.offer.id if self._code.offer else None,
+            split=self._splitting.roles,
             wait_seconds=wait,
         )
         answer = await device.link.ask(
@@ -282,9 +287,8 @@ class Agent:
         self._runners = {name: e for name, e in self._runners.items() if name in orders.keep}
         self._wanted = None
         if assignment:
-            self._wanted = self._runners.get(assignment.id) or AssignmentRunner(
-                self._device, assignment
-            )
+            known = self._runners.get(assignment.id)
+            self._wanted = self._splitting.runner_for(assignment, orders, known)
             self._wanted.refresh(assignment)
             self._runners[assignment.id] = self._wanted
         self._changed.set()
@@ -331,6 +335,7 @@ class Agent:
     async def _tidy(self) -> None:
         if self._orders:
             self._device.spool.keep_work(self._orders.keep)
+            self._splitting.tidy(self._orders)
         if not self._in_a_job():
             await self._device.supervisor.close()
 

@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError
 
 from emberfl_agent.owner_demands import Demands
 from emberfl_agent.storage.power_settings import Policy, SensorSettings
+from emberfl_agent.storage.split_settings import Helped, Helper
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.trainer_messages import MIN_SAMPLES, Accelerator
 from emberfl_shared.client.joining import Membership
@@ -21,6 +22,7 @@ from emberfl_shared.settings_file import Settings, read_settings
 from emberfl_shared.system.durable import make_folder, write_durably
 from emberfl_shared.wire.masking import PublicKey
 from emberfl_shared.wire.publications import MOST_TRUSTED, SshKey
+from emberfl_shared.wire.split import MOST_HELPED
 from emberfl_shared.wire.trust import new_secret
 
 HOME_FORMAT = 1
@@ -50,6 +52,10 @@ class AgentSettings(Settings):
     admitted: dict[Name, PublicKey] | None = None  # by a key holder's owner; None counts any device
     trusted_keys: Annotated[list[SshKey], Field(max_length=MOST_TRUSTED)] = Field(
         default_factory=list
+    )
+    helper: Helper | None = None
+    helps: Annotated[dict[Name, Helped], Field(max_length=MOST_HELPED)] = Field(
+        default_factory=dict
     )
     privacy: Demands = Field(default_factory=Demands)
     policy: Policy = Field(default_factory=Policy)

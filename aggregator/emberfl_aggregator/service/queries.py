@@ -27,6 +27,7 @@ from emberfl_shared.wire.capabilities import FIRST_RELEASE, Capabilities
 from emberfl_shared.wire.protocol import TaskCode
 
 IS_UNDECIDED = col(AssignmentRow.state).in_(UNDECIDED)
+ITS_HOLDER = col(DeviceRow.name) == func.coalesce(AssignmentRow.helper, AssignmentRow.device)
 IS_LISTED = col(JobRow.spec)["only"].as_string().is_(None)
 IS_USABLE = ~col(DeviceRow.revoked) & ~col(DeviceRow.quarantined) & ~col(DeviceRow.drained)
 
@@ -58,7 +59,7 @@ def last_round_of(job: JobRow) -> int:
 def own_assignment(session: Session, device: str, assignment_id: str) -> AssignmentRow:
     """Another device's assignment looks just like one that does not exist."""
     assignment = session.get(AssignmentRow, assignment_id)
-    if assignment is None or assignment.device != device:
+    if assignment is None or device not in (assignment.device, assignment.helper):
         raise NotFoundError("this device has no such assignment")
     return assignment
 
@@ -79,11 +80,13 @@ def devices_named(session: Session, names: Iterable[str]) -> dict[str, DeviceRow
 
 
 def open_assignments(session: Session, devices: Iterable[str]) -> dict[str, list[AssignmentRow]]:
-    """By device, oldest first."""
+    """By the device that has them in hand, which may be a helper. Oldest first."""
     found: dict[str, list[AssignmentRow]] = {name: [] for name in devices}
-    query = select(AssignmentRow).where(col(AssignmentRow.device).in_(found), IS_UNDECIDED)
+    own, lent = (col(AssignmentRow.device).in_(found), col(AssignmentRow.helper).in_(found))
+    query = select(AssignmentRow).where((own & IS_UNDECIDED) | (lent & IS_UNDECIDED))
     for assignment in sorted(session.exec(query), key=lambda assignment: assignment.assigned_at):
-        found[assignment.device].append(assignment)
+        if assignment.holder in found:
+            found[assignment.holder].append(assignment)
     return found
 
 

@@ -38,14 +38,14 @@ _PARTICULAR = {
     409: "enrol check_in put_checkpoint put_result create_upload append_to_upload create_token "
     "download_checkpoint revoke_token submit_job update_job roll_back_job steer_job close_round "
     "extend_round steer_device promote_model steer_model put_answer put_answer_part "
-    "hand_in_base delete_job publish_task",
+    "put_handover download_parcel hand_in_base delete_job publish_task",
     410: "put_checkpoint put_progress put_result create_upload upload_offset append_to_upload "
-    "download_model download_checkpoint hand_in_base",
+    "download_model download_checkpoint hand_in_base put_handover download_parcel",
     412: "create_upload upload_offset append_to_upload",
     413: "create_upload",
     415: "append_to_upload",
     416: "download_model download_checkpoint download_promotion download_promotion_frozen "
-    "download_task",
+    "download_task download_parcel",
     423: "export_model",
 }
 _RAW_BODIES = {

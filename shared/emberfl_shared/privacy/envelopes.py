@@ -15,7 +15,7 @@ from emberfl_shared.wire.masking import Envelope, Member, Section, Terms
 from emberfl_shared.wire.protocol import Assignment
 
 PROTOCOL = "emberfl secure aggregation 1"
-_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
+SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
 # These may differ between a round's devices, and none can make an update predictable: another
 # kind has other sections, and `turns` sets secret noise. Any field that is not listed is the work.
 _NOT_THE_WORK = {
@@ -30,6 +30,7 @@ _NOT_THE_WORK = {
     "provided",
     "turns",
     "rival_local",
+    "handover",
 }
 
 
@@ -49,7 +50,7 @@ def terms_digest(terms: Terms) -> str:
 
 def device_key(secret: bytes) -> str:
     """What a key holder's owner admits."""
-    return _signing_key(secret).public_key().public_bytes_raw().hex()
+    return signing_key(secret).public_key().public_bytes_raw().hex()
 
 
 def holder_key(private: X25519PrivateKey) -> str:
@@ -77,10 +78,10 @@ def seal(
         for h in holders
     ]
     seals = [
-        _SUITE.encrypt(seed, X25519PublicKey.from_public_bytes(bytes.fromhex(h.key)), context).hex()
+        SUITE.encrypt(seed, X25519PublicKey.from_public_bytes(bytes.fromhex(h.key)), context).hex()
         for seed, h in zip(seeds, holders, strict=True)
     ]
-    signature = _signing_key(secret).sign(_statement(context, seals))
+    signature = signing_key(secret).sign(_statement(context, seals))
     return seeds, Envelope(
         work=work,
         sections=list(sections),
@@ -109,12 +110,12 @@ def unseal(
     context = signed_context(terms_sha256, member.assignment, member.envelope)
     try:
         sealed = bytes.fromhex(member.envelope.seals[place])
-        return context and _SUITE.decrypt(sealed, private, context)
+        return context and SUITE.decrypt(sealed, private, context)
     except (InvalidTag, IndexError, ValueError):
         return None
 
 
-def _signing_key(secret: bytes) -> Ed25519PrivateKey:
+def signing_key(secret: bytes) -> Ed25519PrivateKey:
     return Ed25519PrivateKey.from_private_bytes(hmac.digest(secret, digest_of("key"), "sha256"))
 
 

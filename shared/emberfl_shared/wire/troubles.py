@@ -22,6 +22,9 @@ ErrorKind = Literal[
     "disk_full",
     "diverged",
     "gpu_unusable",
+    "helper_key",
+    "helper_signature",
+    "helper_task",
     "hung",
     "illegal_instruction",
     "life_budget_spent",
@@ -74,6 +77,12 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
     disk_full="its disk is full",
     diverged="training gave NaN or infinite values; try a lower learning_rate",
     gpu_unusable="it is set to train on its GPU, where a test step fails",
+    helper_key="the key that its owner has named is not the helper's",
+    helper_signature=(
+        "the key that the helper's owner has admitted did not sign this work; compare the keys, "
+        "and give both agents the same release"
+    ),
+    helper_task="the helper's owner has not allowed this task; see emberfl-agent helper admit",
     hung="its trainer hung, and had to be ended",
     illegal_instruction="illegal instruction: its torch was built for a newer processor",
     life_budget_spent=(

@@ -9,7 +9,7 @@ from emberfl_aggregator.decisions import rounds
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.access import credentials
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.devices import capabilities, clones, code_offers, orders
+from emberfl_aggregator.service.devices import capabilities, clones, code_offers, handovers, orders
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.rounds import (
     assignments,
@@ -65,6 +65,7 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
                     _offer(tx, offers, device.name, call.message.tasks)
                     conditions.forget_other_tasks(device, call.message.tasks)
                     code_offers.hear_restart(device, call.message.task_codes)
+                handovers.hear(tx, device, call.message.split)
                 recoded |= _hear_codes(tx, device, call.message)
                 appeared |= _hear(tx, device, in_hand[device.name], call.message)
         heard = [(devices[calls[n].device], calls[n].message) for n in sorted(believed)]

@@ -75,13 +75,12 @@ def _take_work_away(tx: Transaction, name: str, why: str) -> None:
     for row in queries.unclosed_rounds(tx.session):
         if masked_rounds.is_frozen(row):
             continue
-        own = select(AssignmentRow).where(
-            AssignmentRow.job == row.job, AssignmentRow.device == name
-        )
+        by_it = (col(AssignmentRow.device) == name) | (col(AssignmentRow.helper) == name)
+        own = select(AssignmentRow).where(AssignmentRow.job == row.job, by_it)
         uncounted = queries.IS_UNDECIDED | (col(AssignmentRow.counted_in) >= row.number)
         for assignment in tx.session.exec(own.where(uncounted)).all():
-            deliveries.fail(tx, assignment, why)
-            assignment.remark = why
+            assignment.remark = why if assignment.device == name else f"its helper {name}: {why}"
+            deliveries.fail(tx, assignment, assignment.remark)
 
 
 def _reconsider_rounds(tx: Transaction, name: str) -> None:

@@ -10,12 +10,14 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.devices import handovers
 from emberfl_aggregator.service.devices.code_offers import CodeOrders
 from emberfl_aggregator.service.models import gate, promotions
 from emberfl_aggregator.service.rounds import masked_rounds
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, FleetRow, JobRow, LabelRow
 from emberfl_shared.updates.catalog import COMPRESSIONS, LONGEST_CHAIN
 from emberfl_shared.wire.protocol import Assignment, BaseRequest, Orders, Plan, RemoteCheckpoint
+from emberfl_shared.wire.split import Handover
 
 MAX_BASES = 8
 
@@ -64,11 +66,14 @@ def make(
         # It stays with the one in hand, and otherwise takes the oldest.
         current = next((a for a in due if a.id == device.working_on), due[0] if due else None)
         offered = promotions.due(promoted, tasks[name], labels[name])
+        splits = handovers.worth_keeping(session, device)
+        may_help = any(job in running for jobs in splits.values() for job in jobs)
         return Orders(
             assignment=describe(session, current, kept(current.job), now) if current else None,
             keep=[assignment.id for assignment in in_hand[name]],
             addresses=aggregator.addresses,
-            job_running=current is not None or not running_tasks.isdisjoint(tasks[name]),
+            job_running=bool(current or may_help) or not running_tasks.isdisjoint(tasks[name]),
+            splits=splits,
             heartbeat_seconds=aggregator.heartbeats.heartbeat,
             idle_seconds=aggregator.heartbeats.idle,
             promotions=promotions.lacked_by(device, offered),
@@ -128,4 +133,5 @@ def describe(
         checkpoint=checkpoint,
         rival=rival,
         rival_local=rival_local,
+        handover=Handover(**assignment.handover) if assignment.handover else None,
     )

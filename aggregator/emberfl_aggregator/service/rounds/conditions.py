@@ -6,6 +6,7 @@ from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow
 from emberfl_shared.wire.conditions import AS_EXPECTED, TRAINS_ON, Concerns, Processor, data_subject
 from emberfl_shared.wire.protocol import Failure
+from emberfl_shared.wire.split import UNSPLIT_MEANINGS, Unsplit
 
 GPU = "GPU"
 
@@ -41,6 +42,10 @@ def hear_failure(device: DeviceRow, job: JobRow, failure: Failure) -> None:
 def hear_trial(device: DeviceRow, task: str, trouble: str | None) -> None:
     """It lasts until the agent restarts, and then tries again."""
     _warn(device, {f"code of {task}": trouble})
+
+
+def hear_unsplit(device: DeviceRow, why: Unsplit | None) -> None:
+    _warn(device, {"helper": why and f"It works without its helper, as {UNSPLIT_MEANINGS[why]}."})
 
 
 def forget_other_tasks(device: DeviceRow, offered: list[str]) -> None:

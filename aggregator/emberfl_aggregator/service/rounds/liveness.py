@@ -23,9 +23,10 @@ def gone_silent(tx: Transaction, job: JobRow) -> list[AssignmentRow]:
     working = select(AssignmentRow).where(
         AssignmentRow.job == job.name, AssignmentRow.state == "working"
     )
-    silent = list(tx.session.exec(working.join(DeviceRow).where(DeviceRow.expected_by < tx.now)))
+    unheard = working.join(DeviceRow, queries.ITS_HOLDER).where(DeviceRow.expected_by < tx.now)
+    silent = list(tx.session.exec(unheard))
     for assignment in silent:
-        since = last_heard(assignment, tx.session.get_one(DeviceRow, assignment.device))
+        since = last_heard(assignment, tx.session.get_one(DeviceRow, assignment.holder))
         assignments.mark(assignment, "silent", since, assignment.step)
         assignments.tell(tx, assignment, "silent", f"went silent at step {assignment.step}")
     still = working.where(AssignmentRow.moved_at < tx.now - schedule.LEAST_STUCK_SECONDS)
@@ -53,7 +54,7 @@ def suspects(tx: Transaction, row: RoundRow, slower_than: float) -> Sequence[Ass
         in_trouble |= col(AssignmentRow.work_left) > slower_than
     found = tx.session.exec(
         select(AssignmentRow, DeviceRow)  # `prospect` will want the devices.
-        .join(DeviceRow)
+        .join(DeviceRow, queries.ITS_HOLDER)
         .where(AssignmentRow.job == row.job, AssignmentRow.round == row.number)
         .where(queries.IS_UNDECIDED, col(AssignmentRow.doubt).is_(None), in_trouble)
     )
@@ -61,7 +62,7 @@ def suspects(tx: Transaction, row: RoundRow, slower_than: float) -> Sequence[Ass
 
 
 def prospect(tx: Transaction, assignment: AssignmentRow) -> stand_ins.Prospect:
-    device = tx.session.get_one(DeviceRow, assignment.device)
+    device = tx.session.get_one(DeviceRow, assignment.holder)
     online = device.expected_by >= tx.now  # One that has paused or hung still checks in.
     since = assignment.moved_at if online else last_heard(assignment, device)
     silent = tx.now - since if assignment.state == "silent" else 0

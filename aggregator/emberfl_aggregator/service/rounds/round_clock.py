@@ -2,6 +2,7 @@
 
 from sqlmodel import col, select, update
 
+from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, RoundRow
 
@@ -28,7 +29,7 @@ def forgive_outage(tx: Transaction, row: RoundRow, *, however_short: bool = Fals
         call_by = tx.now + backing_off + tx.heartbeats.silence_allowed(working=True)
         working = (AssignmentRow.job == row.job, AssignmentRow.state == "working")
         for assignment, device in tx.session.exec(
-            select(AssignmentRow, DeviceRow).join(DeviceRow).where(*working)
+            select(AssignmentRow, DeviceRow).join(DeviceRow, queries.ITS_HOLDER).where(*working)
         ):
             assignment.moved_at, device.expected_by = assignment.moved_at + gap, call_by
         was_online = col(DeviceRow.expected_by).between(tx.now - gap, call_by)

@@ -118,7 +118,7 @@ def assignment_view(progress: Progress, assignment: AssignmentRow) -> Assignment
     session, is_open = progress.session, assignment.state in UNDECIDED
     offline = paused = False
     if is_open:
-        offline = session.get_one(DeviceRow, assignment.device).expected_by < progress.heard_until
+        offline = session.get_one(DeviceRow, assignment.holder).expected_by < progress.heard_until
         paused = session.get_one(JobRow, assignment.job).state == "paused"
     age = (assignment.ended_at or progress.now) - assignment.assigned_at
     moments = [what for what, _, _ in assignment.marks]
