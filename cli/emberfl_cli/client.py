@@ -43,6 +43,7 @@ from emberfl_shared.views import (
     TokenView,
 )
 from emberfl_shared.views.findings import Findings
+from emberfl_shared.views.links import LinkView
 from emberfl_shared.views.login import LoginLink
 from emberfl_shared.views.models import ModelAction, ModelSummary, ModelView
 from emberfl_shared.views.plans import PlanRequest, PlanView
@@ -72,6 +73,9 @@ class Client(Connection):
 
     def fleet(self) -> FleetSummary:
         return self._call(FleetSummary, "GET", "/fleet")
+
+    def links(self) -> list[LinkView]:
+        return self._call(list[LinkView], "GET", "/links")
 
     def devices(self, wanted: DeviceFilter = EVERY_DEVICE) -> list[DeviceView]:
         return self._all(Page[DeviceView], "/devices", **wanted.model_dump(exclude_defaults=True))

@@ -15,6 +15,7 @@ COMMANDS = (
     ("events", "events:events", "Show what has happened, oldest first."),
     ("fleet", "fleet:fleet", "List the devices."),
     ("job", "job:job", "Submit, follow and steer training jobs."),
+    ("links", "links:links", "List the upstream, sites, peers and helpers."),
     ("model", "model:model", "Show or steer the models that devices hold."),
     ("plan", "plan:plan", "Work out how often a device should checkpoint."),
     ("restore", "backup:restore", "Fill empty stores from a backup."),

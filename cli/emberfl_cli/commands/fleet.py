@@ -3,14 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar, get_args
 
 import click
 
-from emberfl_cli.client import Client, UnreachableError
+from emberfl_cli.client import EVERY_DEVICE, Client, RefusedError, UnreachableError
 from emberfl_cli.commands.common import connect, reporting_outages, stream_option, until_interrupted
 from emberfl_cli.json_output import print_json
-from emberfl_cli.render import console, devices, live
+from emberfl_cli.render import console, devices, links, live
+from emberfl_cli.render.tables import section
 from emberfl_shared.settings_file import validate
 from emberfl_shared.views import DeviceFilter, DeviceOrder, DeviceState, DeviceView
 
@@ -41,6 +43,9 @@ def fleet(watch: bool, as_json: bool, **choices: object) -> None:
         print_json(client.devices(wanted))
     else:
         _list(client.devices(wanted), wanted)
+        with suppress(RefusedError):  # An older aggregator has none.
+            if wanted == EVERY_DEVICE and (found := client.links()):
+                console.show(section(links.listing(found)))
 
 
 def _list(found: list[DeviceView], wanted: DeviceFilter) -> None:

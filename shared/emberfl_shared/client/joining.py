@@ -31,6 +31,10 @@ class NotReachedError(EmberError):
     """None of a token's addresses answered."""
 
 
+class NotAdmittedError(EmberError):
+    """The aggregator accepts neither the token nor the credential."""
+
+
 def enrol(token: JoinToken, enrolment: Enrolment) -> Membership:
     """Safe to repeat, if the credential was stored before it was first sent."""
     causes = []
@@ -46,7 +50,9 @@ def enrol(token: JoinToken, enrolment: Enrolment) -> Membership:
         except (UnreachableError, httpx.HTTPError, httpx.InvalidURL) as error:
             causes.append(f"{address}: {error}")
         except RefusedError as refusal:
-            raise EmberError(refusal.detail) from None
+            raise (NotAdmittedError if refusal.status == 401 else EmberError)(
+                refusal.detail
+            ) from None
         else:
             return membership
     raise NotReachedError("cannot reach the aggregator\n  " + "\n  ".join(causes))

@@ -7,7 +7,7 @@ from typing import Literal
 Tone = Literal["good", "done", "warn", "bad"]
 
 _BY_TONE: dict[Tone, str] = {
-    "good": "training running open averaging working",
+    "good": "training running open averaging working online",
     "done": "finished closed delivered late",
     "warn": "paused waiting silent missed drained probation",
     "bad": "stalled offline failed quarantined",

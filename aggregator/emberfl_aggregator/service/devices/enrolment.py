@@ -3,7 +3,7 @@
 from sqlmodel import col, delete, select, update
 
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.service.devices import check_ins, device_actions
+from emberfl_aggregator.service.devices import check_ins, device_actions, sites
 from emberfl_aggregator.service.refusals import ConflictError, UnauthenticatedError
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
@@ -43,6 +43,7 @@ def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
             last_seen=tx.now,
             expected_by=tx.now + tx.heartbeats.silence_allowed(working=True),
         )
+        sites.admit(tx.session, device, enrolment.site)
         device = tx.session.merge(device)
         tx.session.flush()
         if namesake:

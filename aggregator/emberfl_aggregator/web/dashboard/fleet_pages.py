@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from emberfl_aggregator.service import events
 from emberfl_aggregator.service.devices import device_actions
 from emberfl_aggregator.service.paging import Window
-from emberfl_aggregator.service.views import fleet_views
+from emberfl_aggregator.service.views import fleet_views, link_views
 from emberfl_aggregator.web.callers import Service
 from emberfl_aggregator.web.dashboard.access import Form, Operator, viewer
 from emberfl_aggregator.web.dashboard.rendering import render
@@ -33,6 +33,7 @@ def fleet_page(request: Request, aggregator: Service, offset: Offset = 0) -> Res
         request,
         "fleet.html",
         fleet=fleet_views.summarise(aggregator, wanted),
+        links=link_views.links(aggregator),
         wanted=wanted,
         window=window,
         page=fleet_views.list_devices(aggregator, wanted, window),

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse
 
-from emberfl_aggregator.service.devices import code_offers, enrolment
+from emberfl_aggregator.service.devices import code_offers, enrolment, sites
 from emberfl_aggregator.service.models import job_updates
 from emberfl_aggregator.service.refusals import NotFoundError
 from emberfl_aggregator.service.rounds import deliveries
@@ -22,6 +22,7 @@ from emberfl_shared.wire.protocol import (
     Result,
     TrialVerdict,
 )
+from emberfl_shared.wire.sites import Briefing, SiteNews, SiteReport
 
 router = APIRouter(tags=["device"])
 
@@ -78,6 +79,20 @@ async def get_job_updates(
 ) -> JobUpdates:
     """What has become of this device's updates in a job, which may be gone."""
     return await workers.brief.run(job_updates.read, aggregator, device, job, number)
+
+
+@router.post("/device/site")
+async def report_site(aggregator: Service, device: CallingDevice, report: SiteReport) -> SiteNews:
+    """A site says how its devices are, and learns what has become of its jobs and models."""
+    return await workers.brief.run(sites.hear, aggregator, device, report)
+
+
+@router.get("/device/assignments/{assignment}/briefing")
+async def get_briefing(
+    aggregator: Service, device: CallingDevice, assignment: Name, layout: bool = False
+) -> Briefing:
+    """For a site, which runs the assignment among its own devices."""
+    return await workers.brief.run(sites.brief, aggregator, device, assignment, layout)
 
 
 @router.put("/device/trial", status_code=204)

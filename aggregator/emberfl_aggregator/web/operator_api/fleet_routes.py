@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query
 from emberfl_aggregator.service.access import credentials
 from emberfl_aggregator.service.devices import device_actions
 from emberfl_aggregator.service.paging import Window
-from emberfl_aggregator.service.views import fleet_views
+from emberfl_aggregator.service.views import fleet_views, link_views
 from emberfl_aggregator.web.callers import Service, reader
 from emberfl_aggregator.web.parameters import TAGGED, Acting, Limit, Offset, Paging, repeatable
 from emberfl_shared.fields import Name
@@ -23,6 +23,7 @@ from emberfl_shared.views import (
     TokenSummary,
     TokenView,
 )
+from emberfl_shared.views.links import LinkView
 
 router = APIRouter(dependencies=[Depends(reader)], tags=["fleet"])
 
@@ -35,6 +36,12 @@ class DeviceQuery(DeviceFilter):
 @router.get("/fleet")
 def summarise_fleet(aggregator: Service) -> FleetSummary:
     return fleet_views.summarise(aggregator)
+
+
+@router.get("/links")
+def list_links(aggregator: Service) -> list[LinkView]:
+    """The upstream, sites, peers and helpers."""
+    return link_views.links(aggregator)
 
 
 @router.get("/devices")
