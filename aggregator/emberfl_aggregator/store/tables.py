@@ -105,6 +105,9 @@ class DeviceRow(SQLModel, table=True):
     helper: str | None = Field(default=None, index=True)  # that its owner has named
     helps: list[str] = Field(default_factory=list, sa_type=JSON)  # whom its owner has admitted
     site: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its report, if it is a site
+    peer: dict[str, Any] | None = Field(
+        default=None, sa_type=JSON(none_as_null=True)
+    )  # if an equal
 
 
 class FleetRow(SQLModel, table=True):
@@ -205,6 +208,7 @@ class JobRow(SQLModel, table=True):
     )  # from a gated evaluation to the next run
     seeded: list[str] = Field(default_factory=list, sa_type=JSON)  # models that the seed alone made
     upstream: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # if it runs one from above
+    peering: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # models to and from peers
 
 
 class ScoresRow(SQLModel, table=True):

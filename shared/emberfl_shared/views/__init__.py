@@ -311,6 +311,8 @@ class JobView(JobSummary):
     current: RoundView | None
     thinned_rounds: int = 0  # Of so many, from the first on, only `history` has the figures.
     judged: ModelVersion | None = None  # its latest model that has met the gate
+    # By peer, when its model last counted, or why it does not.
+    peers: dict[str, str] = Field(default_factory=dict)
 
     def otherwise_left_out(self) -> tuple[dict[str, str], int]:
         """`left_out` and its count, less what `unable` says already."""

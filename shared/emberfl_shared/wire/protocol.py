@@ -58,6 +58,7 @@ class Enrolment(Message):
     tasks: TaskNames
     holder_key: PublicKey | None = None  # if it is a key holder
     site: Name | None = None  # its id, if it is a site
+    peer: bool = False  # It is an aggregator that will exchange models, and takes no work.
 
 
 class Plan(Message):

@@ -17,6 +17,8 @@ def upgrade() -> None:
         ("jobs", "upstream", sa.JSON(), None),
         ("rounds", "upstream", sa.JSON(), None),
         ("devices", "site", sa.JSON(), None),
+        ("devices", "peer", sa.JSON(), None),
+        ("jobs", "peering", sa.JSON(), None),
     ):
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
