@@ -12,8 +12,9 @@ from functools import partial
 import httpx
 import pytest
 
+from emberfl_shared.client import transfers
 from emberfl_shared.client.link import Link, RefusedError, UnreachableError
-from emberfl_shared.client.transfers import Transfers
+from emberfl_shared.client.transfers import Transfers, part_size
 from emberfl_shared.wire.protocol import (
     TUS_CONTENT_TYPE,
     CheckIn,
@@ -198,12 +199,32 @@ def test_a_transfer_gives_up_on_a_silent_connection_by_itself(caller, relay):
 def test_a_large_checkpoint_passes_a_body_limit_and_a_cut_near_its_end(caller, relay, proxy):
     proxy.body_limit = MB
     caller.make(50 * MB)
-    # The proxy drops the part that was cut, and TLS adds a few bytes in a thousand.
-    with disturbed(caller, "up", 45 * MB, relay.cut, resent=MB + RESENT_AT_MOST):
+    # The proxy refuses one bulk part, and drops the one that was cut. TLS adds a little.
+    resent = transfers.LARGEST_BULK_PART + MB + RESENT_AT_MOST
+    with disturbed(caller, "up", 45 * MB, relay.cut, resent):
         caller.run(caller.up)
     with disturbed(caller, "down", 45 * MB, relay.cut):
         caller.run(caller.down)
-    assert 413 not in {status for *_, status in proxy.seen}
+    assert [status for *_, status in proxy.seen].count(413) <= 1
+
+
+def test_parts_outgrow_a_megabyte_only_on_a_very_fast_link():
+    assert [part_size(bits / 8) for bits in (1e4, 1e6, 1e7, 4e7)] == [16_000, 125_000, MB, MB]
+    assert part_size(1e8 / 8) > 2 * MB
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_one_bulk_part_that_fails_is_the_last(caller, relay, proxy, monkeypatch, hangs_up):
+    monkeypatch.setattr(transfers, "BULK_SECONDS", 1e6)  # Any link is then fast enough.
+    caller.make(4 * MB)
+    if hangs_up:
+        relay.after(2 * MB, "up", relay.cut)
+    else:
+        proxy.body_limit = MB
+    caller.run(caller.up)
+    parts = [(length, status) for method, _, length, status in proxy.seen if method == "PATCH"]
+    assert [status for length, status in parts if length > MB] == ([] if hangs_up else [413])
+    assert (MB, 204) in parts
 
 
 def test_parts_shrink_to_fit_a_tighter_body_limit(caller, proxy):

@@ -6,7 +6,7 @@ import random
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import httpx
 import tenacity
@@ -42,6 +42,12 @@ class RefusedError(Exception):
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
         self.status, self.detail = status, detail
+
+
+class StreamedBody(Protocol):
+    def __len__(self) -> int: ...
+
+    def __aiter__(self) -> AsyncIterator[bytes]: ...
 
 
 class Link:
@@ -120,7 +126,7 @@ class Link:
         self,
         method: str,
         path: str,
-        body: Message | bytes | None = None,
+        body: Message | bytes | StreamedBody | None = None,
         headers: Mapping[str, str] | None = None,
         *,
         expect: tuple[int, ...],
@@ -130,6 +136,8 @@ class Link:
         if isinstance(body, Message):
             headers = {"content-type": "application/json"}
             body = body.model_dump_json(exclude_defaults=True).encode()
+        elif body:  # Or httpx would send a streamed one in chunks.
+            headers = {**(headers or {}), "content-length": str(len(body))}
         sent = BYTES_A_CALL + len(body or b"")
         try:
             client = self._client_for(address)

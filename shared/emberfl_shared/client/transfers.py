@@ -3,6 +3,8 @@
 import base64
 import os
 import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,10 +15,38 @@ from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 # A part takes about a second, and fits through a proxy that allows bodies of 1 MB.
 PART_SECONDS = 1.0
 SMALLEST_PART, FIRST_PART, LARGEST_PART = 16_000, 128_000, 1_000_000
+# On a link so fast that each part's round trip and syncs would take longer than its bytes, they
+# grow further, until one fails.
+BULK_SECONDS, LARGEST_BULK_PART = 0.2, 8_000_000
+_CHUNK_BYTES = 1 << 18
 SYNC_BYTES = 1 << 18  # of a download, at most this much is lost to a power cut on a slow link
 SYNC_SECONDS = 0.2
 _MEMORY = 0.9  # the weight that earlier parts keep in the bandwidth
 _TUS = {"tus-resumable": TUS_VERSION}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Read as it is sent, since TLS keeps buffers as large as its largest write."""
+
+    file: BinaryIO
+    start: int
+    end: int
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for start in range(self.start, self.end, _CHUNK_BYTES):
+            size = min(_CHUNK_BYTES, self.end - start)
+            if len(chunk := os.pread(self.file.fileno(), size, start)) < size:
+                raise OSError(f"{self.file.name} has shrunk")
+            yield chunk
+
+
+def part_size(bandwidth: float) -> int:
+    usual = min(bandwidth * PART_SECONDS, LARGEST_PART)
+    return int(max(SMALLEST_PART, usual, bandwidth * BULK_SECONDS))
 
 
 class Transfers:
@@ -24,7 +54,7 @@ class Transfers:
         self._link = link
         self.sending = False
         self._bytes = self._seconds = 0.0
-        self._part_size, self._largest_part = FIRST_PART, LARGEST_PART
+        self._part_size, self._largest_part = FIRST_PART, LARGEST_BULK_PART
 
     @property
     def bandwidth(self) -> float | None:
@@ -44,10 +74,8 @@ class Transfers:
         }
         offset = await self._offset_after("POST", path, None, creation, expect=201)
         while offset < length:
-            part = os.pread(file.fileno(), min(self._part_size, self._largest_part), offset)
-            if not part:
-                raise OSError(f"{file.name} has shrunk")
-            offset = await self._send_part(f"{path}/{sha256}", part, offset)
+            end = min(offset + min(self._part_size, self._largest_part), length)
+            offset = await self._send_part(f"{path}/{sha256}", _Part(file, offset, end))
 
     async def download(self, path: str, target: Path) -> None:
         """One attempt, which adds to what an earlier one left. The caller checks the content."""
@@ -81,31 +109,33 @@ class Transfers:
                     os.fsync(file.fileno())
                     synced, synced_at = file.tell(), time.monotonic()
 
-    async def _send_part(self, path: str, part: bytes, offset: int) -> int:
-        headers = {"upload-offset": str(offset), "content-type": TUS_CONTENT_TYPE}
+    async def _send_part(self, path: str, part: _Part) -> int:
+        headers = {"upload-offset": str(part.start), "content-type": TUS_CONTENT_TYPE}
         began, self.sending = time.monotonic(), True
         try:
             reached = await self._offset_after("PATCH", path, part, headers, expect=204)
         except RefusedError as refusal:
             if refusal.status == 413 and len(part) > SMALLEST_PART:
-                self._largest_part = len(part) // 2
-                return offset
+                self._largest_part = LARGEST_PART if len(part) > LARGEST_PART else len(part) // 2
+                return part.start
             if refusal.status in (404, 409):
                 raise UnreachableError(f"an upload lost its place: {refusal}") from None
             raise
         except UnreachableError:
             # The link may have slowed, or a proxy may hang up on large bodies.
             self._part_size = max(SMALLEST_PART, min(self._part_size, len(part) // 2))
+            if len(part) > LARGEST_PART:
+                self._largest_part = LARGEST_PART
             raise
         finally:
             self.sending = False
         self._bytes = self._bytes * _MEMORY + len(part)
         self._seconds = self._seconds * _MEMORY + time.monotonic() - began
-        self._part_size = max(SMALLEST_PART, int(self._bytes / self._seconds * PART_SECONDS))
+        self._part_size = part_size(self._bytes / self._seconds)
         return reached
 
     async def _offset_after(
-        self, method: str, path: str, body: bytes | None, headers: dict[str, str], *, expect: int
+        self, method: str, path: str, body: _Part | None, headers: dict[str, str], *, expect: int
     ) -> int:
         async with self._link.request(
             method, path, body, _TUS | headers, expect=(expect,)

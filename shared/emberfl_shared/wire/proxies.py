@@ -69,8 +69,7 @@ class AsyncTransport(httpx.AsyncHTTPTransport):
         super().__init__(verify=verify, proxy=self._proxy, limits=KEEP_ALIVE)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        if self._proxy:
-            request.extensions["trace"] = _limit_socks_async
+        request.extensions["trace"] = _fit_async_stream
         with _naming(self._proxy):
             return await super().handle_async_request(request)
 
@@ -82,8 +81,24 @@ def _limit_socks(step: str, facts: dict[str, Any]) -> None:
         stream.read = partial(stream.read, timeout=SOCKS_SECONDS)
 
 
-async def _limit_socks_async(step: str, facts: dict[str, Any]) -> None:
+async def _fit_async_stream(step: str, facts: dict[str, Any]) -> None:
     _limit_socks(step, facts)
+    if step.endswith(".start_tls.complete"):
+        _read_all_records(facts["return_value"])
+
+
+def _read_all_records(stream: Any) -> None:
+    """A read gives one TLS record, and its way up through httpx costs more than decrypting it."""
+    read_record, tls = stream.read, stream.get_extra_info("ssl_object")
+
+    async def read(max_bytes: int, timeout: float | None = None) -> bytes:
+        records = [await read_record(max_bytes, timeout)]
+        with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            while records[-1] and (max_bytes := max_bytes - len(records[-1])):
+                records.append(tls.read(max_bytes))
+        return b"".join(records)
+
+    stream.read = read
 
 
 @contextmanager
