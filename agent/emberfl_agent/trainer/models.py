@@ -3,20 +3,22 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer_messages import Packed
-from emberfl_shared import codec
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.system.durable import read_chunks, sha256_of
-from emberfl_shared.tensors import Tensors, from_safetensors, to_safetensors
+from emberfl_shared.tensors import Tensors, from_safetensors, safetensors_chunks
+from emberfl_shared.updates.downloads import unpacked
 
 
 def read_models(
     spool: Spool, downloads: Iterable[Packed], hashes: Iterable[str | None]
 ) -> list[Tensors]:
-    unpacked = {packed.sha256: _unpack(spool, packed) for packed in downloads}
-    return [unpacked.get(sha256 or "") or _read(spool, sha256) for sha256 in hashes]
+    fresh = {packed.sha256: _unpack(spool, packed) for packed in downloads}
+    return [fresh.get(sha256 or "") or _read(spool, sha256) for sha256 in hashes]
 
 
 def _unpack(spool: Spool, packed: Packed) -> Tensors | None:
@@ -24,13 +26,16 @@ def _unpack(spool: Spool, packed: Packed) -> Tensors | None:
     if not path.exists():  # Earlier work may have unpacked it.
         return None
     try:
-        tensors = codec.decode(read_chunks(path), _read(spool, packed.base))
+        # The new model's hash vouches for the base too.
+        base = from_safetensors(_content(spool.model_path(packed.base))) if packed.base else {}
+        tensors = unpacked(read_chunks(path), base)
+        if sha256_of(safetensors_chunks(tensors)) != packed.sha256:
+            raise BadBlobError("it unpacks to another model")
     except (WorkError, BadBlobError, OSError) as error:
-        raise _damaged(path, str(error)) from error
-    content = to_safetensors(tensors)
-    if sha256_of([content]) != packed.sha256:
-        raise _damaged(path, "it unpacks to another model")
-    spool.save_model(packed.sha256, content)
+        damage = _damaged(path, str(error))
+        _read(spool, packed.base)  # which drops the base, if that is to blame
+        raise damage from error
+    spool.save_model(packed.sha256, safetensors_chunks(tensors))
     path.unlink(missing_ok=True)
     return tensors
 
@@ -39,13 +44,20 @@ def _read(spool: Spool, sha256: str | None) -> Tensors:
     if sha256 is None:
         return {}
     path = spool.model_path(sha256)
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise _damaged(path, str(error.strerror)) from error
+    content = _content(path)
     if sha256_of([content]) != sha256:
         raise _damaged(path, "its content has another hash")
     return from_safetensors(content)
+
+
+def _content(path: Path) -> memoryview:
+    try:
+        with path.open("rb") as file:
+            # NumPy asks for huge pages, which fill several times as fast.
+            content = np.empty(path.stat().st_size, np.uint8).data
+            return content[: file.readinto(content)].toreadonly()
+    except OSError as error:
+        raise _damaged(path, str(error.strerror)) from error
 
 
 def _damaged(path: Path, why: str) -> WorkError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import signal
 import socket
 import sys
@@ -14,6 +15,8 @@ from emberfl_shared.wire.troubles import ErrorKind
 MAX_LINE_BYTES = 16 << 20
 TICK_SECONDS = 1.0
 EXIT_SECONDS = 10.0  # A process that waits for a dead disk outlasts even SIGKILL.
+# glibc maps each large tensor afresh, and faulting it in by small pages can take a third of a step.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 # The kernel's out-of-memory killer is the only common sender of SIGKILL to a child.
 _SIGNAL_MEANINGS: dict[int, ErrorKind] = {
@@ -46,6 +49,7 @@ class TrainerProcess:
                     pass_fds=[theirs.fileno()],
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=2,  # A task may print, and our own output may be JSON.
+                    env=_HUGE_PAGES | os.environ,
                 )
             except BaseException:
                 streams[1].close()
