@@ -29,6 +29,21 @@ def test_a_hundred_equal_updates_average_to_the_same_bits():
         assert mean[name].tobytes() == tensor.tobytes()
 
 
+@pytest.mark.parametrize("count", range(1, 6))
+def test_the_mean_has_the_bits_of_a_wide_sum_in_order(count):
+    random = np.random.default_rng(count)
+    updates = [
+        (random.uniform(1, 1e4), {"w": np.append(random.normal(size=70_000), -0.0).astype("f4")})
+        for _ in range(count)
+    ]
+    before = [tensors["w"].tobytes() for _, tensors in updates]
+    wide, total = np.zeros(70_001), 0.0
+    for weight, tensors in updates:
+        wide, total = wide + tensors["w"].astype("f8") * weight, total + weight
+    assert mean_of(*updates)["w"].tobytes() == (wide / total).astype("f4").tobytes()
+    assert [tensors["w"].tobytes() for _, tensors in updates] == before
+
+
 @pytest.mark.parametrize(("weighting", "expected"), [("samples", 3), ("equal", 2)])
 def test_buffers_are_averaged_like_weights(server, weighting, expected):
     def model(value):

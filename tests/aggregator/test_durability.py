@@ -66,6 +66,7 @@ def test_an_update_that_rots_in_the_store_is_asked_for_again(server):
     ok(a.deliver(weights(1)))
     [key] = [key for key in server.blobs() if key.startswith("uploads")]
     server.aggregator.blobs.put(key, b"rot")
+    server.restart()  # which loses the copy in memory
     ok(b.deliver(weights(3)))
     server.wait(8, alive=[a, b])
     assert "damaged in the aggregator's store" in server.job()["reason"]

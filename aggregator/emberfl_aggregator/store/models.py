@@ -5,18 +5,22 @@ A job's frozen tensors are a base, which jobs share and which is never loaded.
 
 import hashlib
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache, partial
 
 from pydantic import TypeAdapter
 
 from emberfl_aggregator.store.blobs import BlobStore, read
+from emberfl_aggregator.store.differences import Differences
+from emberfl_aggregator.store.held_updates import HeldUpdates
 from emberfl_shared import codec
 from emberfl_shared.codec.stream import encode_lazily
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.lazy_tensors import LazyTensors, file_of, tensors_in
 from emberfl_shared.system.durable import sha256_of
-from emberfl_shared.tensors import Tensors, from_safetensors, safetensors_chunks
+from emberfl_shared.tensors import Tensors, from_safetensors, packed, safetensors_chunks
 from emberfl_shared.wire.layout import Layout, TensorSpec, layout_sha256
 
 # Beside the model in use, the one before stays in memory for differences if it is this small.
@@ -30,12 +34,35 @@ class ModelStore:
         self._blobs = blobs
         self._packing, self._loading = threading.Lock(), threading.Lock()
         self._loaded: dict[tuple[str, str], Tensors] = {}
+        self._packer: ThreadPoolExecutor | None = None
+        self.differences = Differences(blobs)
+        self.held_updates = HeldUpdates()
         self.layout = lru_cache(maxsize=16)(self._layout)
 
     def save(self, job: str, tensors: Tensors) -> str:
         sha256 = sha256_of(safetensors_chunks(tensors))
         self._blobs.put(model_key(job, sha256), safetensors_chunks(tensors))
         return sha256
+
+    def save_next(self, job: str, tensors: Tensors, base: str | None) -> str:
+        """A round's model, which stays in memory. Devices will ask for it against `base`."""
+        sha256 = sha256_of(safetensors_chunks(tensors))
+        earlier = self.load(job, base) if base and self._packer else None
+        self._cached(job, sha256, lambda: {name: packed(tensors[name]) for name in sorted(tensors)})
+        if self._packer and earlier and base != sha256:
+            key, encoded = _packed_key(job, sha256, base), partial(codec.encode, tensors, earlier)
+            self._packer.submit(self._made_once, key, encoded)  # If it fails, a download retries.
+        self._blobs.put(model_key(job, sha256), safetensors_chunks(tensors))
+        return sha256
+
+    @contextmanager
+    def packing_ahead(self) -> Iterator[None]:
+        """Meanwhile a thread packs what `save_next` saves, and the end waits for it."""
+        try:
+            with ThreadPoolExecutor(1, "packer") as self._packer:
+                yield
+        finally:
+            self._packer = None
 
     def save_lazily(
         self, job: str, tensors: LazyTensors, metadata: Mapping[str, str] | None = None
@@ -79,11 +106,7 @@ class ModelStore:
         return self._blobs.size(key) or 0
 
     def load(self, job: str, sha256: str) -> Tensors:
-        with self._loading:
-            tensors = self._loaded.pop((job, sha256), None)
-            self._loaded = dict(filter(_is_small, list(self._loaded.items())[-1:]))
-            self._loaded[job, sha256] = self.read(job, sha256) if tensors is None else tensors
-            return self._loaded[job, sha256]
+        return self._cached(job, sha256, partial(self.read, job, sha256))
 
     def read(self, job: str, sha256: str) -> Tensors:
         """Past the cache."""
@@ -99,6 +122,7 @@ class ModelStore:
         return memoryview(content).toreadonly()
 
     def unload(self, job: str) -> None:
+        self.held_updates.drop(job)
         with self._loading:
             self._loaded = {key: tensors for key, tensors in self._loaded.items() if key[0] != job}
 
@@ -114,12 +138,13 @@ class ModelStore:
             earlier = self.load(job, base) if base else {}
             return codec.encode(self.load(job, sha256), earlier)
 
-        return self._made_once(f"{model_key(job, sha256)}.from-{base or 'nothing'}", encoded)
+        return self._made_once(_packed_key(job, sha256, base), encoded)
 
     def packed_base(self, key: str) -> tuple[str, int]:
         return self._made_once(f"{key}.from-nothing", lambda: encode_lazily(self._open(key)[0]))
 
     def drop_packed(self, job: str) -> None:
+        self.differences.drop_damaged(job)
         for folder in (models_folder(job), BASES):
             for name in self._blobs.children(folder):
                 if "." in name:
@@ -135,6 +160,13 @@ class ModelStore:
             for sha256, dot, packed in names
             if sha256 not in (downloadable if packed else models)
         ]
+
+    def _cached(self, job: str, sha256: str, make: Callable[[], Tensors]) -> Tensors:
+        with self._loading:
+            tensors = self._loaded.pop((job, sha256), None)
+            self._loaded = dict(filter(_is_small, list(self._loaded.items())[-1:]))
+            self._loaded[job, sha256] = make() if tensors is None else tensors
+            return self._loaded[job, sha256]
 
     def _open(self, key: str) -> tuple[LazyTensors, dict[str, str]]:
         return tensors_in(partial(self._blobs.stream, key), self.verified_size(key))
@@ -168,6 +200,10 @@ def promoted_key(sha256: str) -> str:
 
 def layout_key(job: str, sha256: str) -> str:
     return f"jobs/{job}/layouts/{sha256}"
+
+
+def _packed_key(job: str, sha256: str, base: str | None) -> str:
+    return f"{model_key(job, sha256)}.from-{base or 'nothing'}"
 
 
 def _is_small(entry: tuple[object, Tensors]) -> bool:

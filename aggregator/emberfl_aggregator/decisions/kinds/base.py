@@ -54,6 +54,8 @@ class Models(Protocol):
 
     def save(self, job: str, tensors: Tensors) -> str: ...
 
+    def save_next(self, job: str, tensors: Tensors, base: str | None) -> str: ...
+
     def open(self, job: str, sha256: str) -> tuple[LazyTensors, dict[str, str]]: ...
 
     def open_base(self, sha256: str) -> LazyTensors: ...
@@ -85,6 +87,7 @@ class Inputs:
     base_model: str | None
     models: Models
     scratch: Scratch
+    hold: Callable[[Update], Update] = iter  # may keep a screened update for `close`
 
 
 @dataclass(frozen=True)

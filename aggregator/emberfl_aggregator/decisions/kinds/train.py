@@ -28,6 +28,7 @@ from emberfl_shared.errors import BadBlobError
 from emberfl_shared.job_spec import JobSpec, count_of
 from emberfl_shared.privacy.masked_sum import Totals
 from emberfl_shared.tensors import Tensors
+from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.layout import Layout
 from emberfl_shared.wire.protocol import Result
@@ -62,7 +63,7 @@ class Train(Kind):
         layout, base = _starting_model(inputs)
         summariser = Summariser(layout, base)
         try:
-            update = UpdatePipeline(inputs.spec.recipe(), layout, base).decode(upload)
+            update = inputs.hold(UpdatePipeline(inputs.spec.recipe(), layout, base).decode(upload))
             return (
                 screening.fault_in_samples(result.samples)
                 or screening.fault_in_tensors(summariser.watch(update), base)
@@ -98,8 +99,10 @@ def _merge_state(inputs: Inputs) -> MergeState:
 
 
 def _saved(inputs: Inputs, merged: Merged, **job_fields: object) -> Outcome:
-    save, after = partial(inputs.models.save, inputs.job.name), merged.state
-    model, optimizer = save(merged.model), save(after.optimizer) if after.optimizer else None
+    models, job, after = inputs.models, inputs.job.name, merged.state
+    is_chained = COMPRESSIONS[inputs.spec.compression].chained  # It has its own differences.
+    model = models.save_next(job, merged.model, None if is_chained else inputs.base_model)
+    optimizer = models.save(job, after.optimizer) if after.optimizer else None
     job_fields |= {"optimizer": optimizer, "typical_norm": after.typical_norm}
     return Outcome(model, job_fields, merged)
 

@@ -7,6 +7,7 @@ import numpy as np
 from emberfl_shared.tensors import Array, Tensors, is_float
 
 Update = Iterable[tuple[str, Array]]
+_Term = tuple[float | None, Array]  # a weight and a tensor, or None and a wide sum of such
 _BLOCK = 1 << 15  # elements widened at once, few enough to stay in the processor's cache
 
 
@@ -15,23 +16,27 @@ def average(updates: Iterable[tuple[float, Update]]) -> Tensors:
 
     Integer and bool tensors are counters and flags, which have no mean: they take the maximum.
     """
-    sums: Tensors = {}
-    dtypes = {}
+    weighted = list(updates)
+    sums: dict[str, _Term] = {}
     total = 0.0
-    for weight, update in updates:
+    model: Tensors = {}
+    for count, (weight, update) in enumerate(weighted, 1):
         total += weight
         for name, tensor in update:
             if not _has_mean(tensor):
-                sums[name] = np.asarray(np.maximum(sums.get(name, tensor), tensor))
-                continue
-            if name not in sums:
-                dtypes[name] = tensor.dtype
-                sums[name] = np.zeros(tensor.shape, _wide(tensor))
-            _add(sums[name].reshape(-1), tensor.reshape(-1), weight)
-    for name, dtype in dtypes.items():
-        sums[name] /= total
-        sums[name] = sums[name].astype(dtype)
-    return sums
+                model[name] = np.asarray(np.maximum(model.get(name, tensor), tensor))
+            elif count == len(weighted):
+                terms = [sums.pop(name)] if name in sums else []
+                model[name] = np.empty(tensor.shape, tensor.dtype)
+                _sum_into(model[name], [*terms, (weight, tensor)], total)
+            elif name not in sums:  # Two updates then need no wide copy of the model.
+                sums[name] = (weight, tensor)
+            elif (earlier := sums[name])[0] is None:
+                _add(earlier[1].reshape(-1), tensor.reshape(-1), weight)
+            else:
+                sums[name] = (None, np.empty(tensor.shape, _wide(tensor)))
+                _sum_into(sums[name][1], [earlier, (weight, tensor)], None)
+    return model
 
 
 def weighted_mean(pairs: list[tuple[float, int]]) -> float:
@@ -52,3 +57,18 @@ def _add(total: Array, values: Array, weight: float) -> None:
         block = values[start : start + _BLOCK].astype(total.dtype)
         block *= weight
         total[start : start + _BLOCK] += block
+
+
+def _sum_into(out: Array, terms: list[_Term], divisor: float | None) -> None:
+    flat, flat_terms = out.reshape(-1), [(weight, array.reshape(-1)) for weight, array in terms]
+    for start in range(0, flat.size, _BLOCK):
+        part = slice(start, start + _BLOCK)
+        block = np.zeros(flat[part].size, _wide(out))
+        for weight, values in flat_terms:
+            if weight is None:
+                block += values[part]
+            else:
+                _add(block, values[part], weight)
+        if divisor is not None:
+            block /= divisor
+        flat[part] = block

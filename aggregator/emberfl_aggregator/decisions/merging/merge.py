@@ -101,8 +101,8 @@ def _absurd(
         if max(sizes) > limit_for(typical, 0):  # Most rounds need not measure the model.
             limit = limit_for(typical, _size(current, names))
             found |= {
-                n: f"left out: its {what} changed {size / typical:.2g} times as much as is usual, "
-                "and by far more than their own size"
+                n: f"{guard.LEFT_OUT} its {what} changed {size / typical:.2g} times as much as is "
+                "usual, and by far more than their own size"
                 for n, size in enumerate(sizes)
                 if size > limit
             }

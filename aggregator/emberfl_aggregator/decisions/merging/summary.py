@@ -41,8 +41,17 @@ class Summariser:
     def _add(self, name: str, values: Array, base: Array) -> None:
         trained = self._layout[name].traits.trained
         for start in range(0, values.size, _BLOCK):
-            block = change(values[start : start + _BLOCK], base[start : start + _BLOCK])
-            self._squares[trained] += float(np.square(block, out=block).sum(dtype=np.float64))
+            part = slice(start, start + _BLOCK)
+            self._squares[trained] += _squared_change(values[part], base[part])
+
+
+def _squared_change(values: Array, base: Array) -> float:
+    with np.errstate(invalid="ignore", over="ignore"):
+        block = values.astype(np.float32, copy=False) - base.astype(np.float32, copy=False)
+        squares = float(np.einsum("i,i", block, block))
+    if 1e-20 < squares < 1e30:  # Then float32 is good enough, and no mask is among them.
+        return squares
+    return float(np.square(change(values, base)).sum(dtype=np.float64))
 
 
 def change(values: Array, base: Array, dtype: type = np.float32) -> Array:

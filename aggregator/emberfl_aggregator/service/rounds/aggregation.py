@@ -123,6 +123,7 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
             current.trouble = f"averaging failed with {type(error).__name__}, and is tried again"
     finally:
         aggregator.averaging = False
+        aggregator.models.held_updates.drop(row.job)
 
 
 def _in_the_clear(aggregator: Aggregator, row: RoundRow) -> _Closing:
@@ -196,8 +197,9 @@ def _delivery(
         stored = _upload(aggregator, session, assignment)
 
     def read(decode: Decode) -> averaging.Update:
+        held = aggregator.models.held_updates.take(row.job, row.base_model, result.sha256 or "")
         try:
-            yield from decode(stored.stream() if stored else [])
+            yield from held or decode(stored.stream() if stored else [])
         except BadBlobError as error:
             raise _LostUpdateError(assignment.id) from error
 

@@ -2,6 +2,8 @@
 
 import tempfile
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from typing import BinaryIO
 
 from emberfl_aggregator.decisions import rounds, schedule
@@ -24,6 +26,7 @@ from emberfl_aggregator.service.rounds import (
 from emberfl_aggregator.service.store_faults import showing_store_faults
 from emberfl_aggregator.service.transfers import uploads
 from emberfl_aggregator.service.transfers.uploads import Upload
+from emberfl_aggregator.store.held_updates import LARGEST_MODEL_BYTES
 from emberfl_aggregator.store.repositories import StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 from emberfl_shared.errors import BadBlobError, EmberError
@@ -75,7 +78,7 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
         else:
             upload = Upload(device, assignment_id, result.sha256)
             stored = _verified(aggregator, upload)
-            inputs = inputs_of(aggregator, job, row)
+            inputs = _holding_inputs(aggregator, job, row, upload)
             with aggregator.decoding, showing_store_faults(aggregator, row):
                 verdict = _screen(inputs, row, assignment_id, result, stored)
 
@@ -97,6 +100,14 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
         raise EmberError(f"the update was refused: {verdict}")
     if assignment.state == "missed":
         queries.still_open(assignment)  # so that the device is not told that it counts
+
+
+def _holding_inputs(aggregator: Aggregator, job: JobRow, row: RoundRow, upload: Upload) -> Inputs:
+    inputs = inputs_of(aggregator, job, row)
+    if job.changing_bytes > LARGEST_MODEL_BYTES:
+        return inputs
+    hold = partial(aggregator.models.held_updates.holding, job.name, row.base_model, upload.sha256)
+    return replace(inputs, hold=hold)
 
 
 def _screen(

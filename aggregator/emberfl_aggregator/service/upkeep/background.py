@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timezone
 
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 SWEEP_SECONDS = 0.5
 CHORE_RETRY_SECONDS = 1.0
 COLLECTION_SECONDS = 60.0  # with no cause to collect; a bucket charges for each listing
+COLLECTION_GAP = 2.0  # from a cause to the collection, which would hold up the next round's start
 COMPLAINT_SECONDS = 30.0
 
 
@@ -35,9 +36,10 @@ def sweep(aggregator: Aggregator, *, forgive: bool = False) -> None:
             aggregation.keep_claims(tx)
 
 
-def do_chores(aggregator: Aggregator, *, collect: bool = True) -> None:
+def do_chores(aggregator: Aggregator, *, collect: bool = True, pack_ahead: bool = False) -> None:
     try:
-        aggregation.close_ready_rounds(aggregator)
+        with aggregator.models.packing_ahead() if pack_ahead else nullcontext():
+            aggregation.close_ready_rounds(aggregator)
         bases.ask_senders(aggregator)
     finally:
         if collect:
@@ -75,11 +77,12 @@ class _BackgroundWork:
     def _chore_loop(self) -> None:
         due, collect_by = self._aggregator.chores_due, 0.0
         while not self._stopping.is_set():
-            collect_by = 0 if due.is_set() else collect_by
+            if due.is_set():
+                collect_by = min(collect_by, time.monotonic() + COLLECTION_GAP)
             due.clear()
             with self._surviving():
                 collect = time.monotonic() >= collect_by
-                do_chores(self._aggregator, collect=collect)
+                do_chores(self._aggregator, collect=collect, pack_ahead=True)
                 collect_by = time.monotonic() + COLLECTION_SECONDS if collect else collect_by
             # The scheduler goes by the wall clock, and would sleep through a step backwards.
             next_sweep = self._scheduler.get_job(self._sweeps.id).next_run_time.timestamp()
