@@ -113,7 +113,11 @@ def test_a_large_upload_waits_while_others_wait_for_the_store_and_a_small_one_do
     asyncio.run(scenario())
 
 
-def test_only_the_end_of_a_large_transfer_closes_its_connection(server):
+@pytest.mark.parametrize(("others", "last"), [(2, None), (1000, "close")])
+def test_only_the_end_of_a_large_transfer_among_many_closes_its_connection(
+    server, monkeypatch, others, last
+):
+    monkeypatch.setattr(connections.Http, "all_open", range(others))
     (device,) = server.join("a")
     server.start()
     assignment, half = device.assignment(), bytes(connections.LARGE_TRANSFER)
@@ -121,7 +125,7 @@ def test_only_the_end_of_a_large_transfer_closes_its_connection(server):
     ok(device.begin_upload(assignment, sha256, 2 * len(half)))
     replies = [ok(device.patch(assignment, sha256, offset, half)) for offset in (0, len(half))]
     replies.append(device.call("GET", f"/assignments/{assignment.id}/models/{assignment.model}"))
-    assert [reply.headers.get("connection") for reply in replies] == [None, "close", None]
+    assert [reply.headers.get("connection") for reply in replies] == [None, last, None]
 
 
 def test_a_restarted_agent_offers_the_tasks_that_it_has_now(server):

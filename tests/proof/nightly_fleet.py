@@ -188,6 +188,6 @@ class NightlyFleet:
         content = b"".join(codec.encode({"w": weights}, base))
         upload = uploads.Upload(name, assignment.id, hashlib.sha256(content).hexdigest())
         uploads.create(self.aggregator, upload, len(content), is_checkpoint=False)
-        part = uploads.store(self.aggregator, upload, 0, content, is_checkpoint=False)
+        part = uploads.store(self.aggregator, upload, 0, [content], is_checkpoint=False)
         assert uploads.record(self.aggregator, [part]) == [None]
         return upload.sha256

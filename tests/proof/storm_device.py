@@ -159,7 +159,7 @@ class StormDevice:
 
     def _upload(self, content, **kind):
         upload = uploads.Upload(self.name, self.progress.assignment, sha256_hex(content))
-        offset = yield call_of(uploads.create, upload, len(content), **kind)
+        offset = (yield call_of(uploads.create, upload, len(content), **kind)).offset
         while offset < len(content):
             part = content[offset : offset + self.storm.random.randint(1, 4 * len(content))]
             if self.storm.happens("damaged parts", 0.02):
@@ -174,7 +174,7 @@ class StormDevice:
 def _append(aggregator, upload, offset, part, **kind):
     uploads.require_offset(uploads.position(aggregator, upload).offset, offset)
     (refusal,) = uploads.record(
-        aggregator, [uploads.store(aggregator, upload, offset, part, **kind)]
+        aggregator, [uploads.store(aggregator, upload, offset, [part], **kind)]
     )
     if refusal:
         raise refusal

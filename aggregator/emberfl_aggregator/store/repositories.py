@@ -32,11 +32,12 @@ class Repositories:
         self._failed_at: dict[str, float] = {}
         self._quiet_until = 0.0
 
-    def put(self, key: str, content: bytes, *, assignment: str, is_checkpoint: bool) -> Piece:
+    def put(self, key: str, content: list[bytes], *, assignment: str, is_checkpoint: bool) -> Piece:
         """An assignment's checkpoints all go to the first store in its own order that works."""
+        length = sum(map(len, content))
         if not (is_checkpoint and self._apart):
             self.stores[MAIN].put(key, content)
-            return Piece(MAIN, key, len(content))
+            return Piece(MAIN, key, length)
 
         def rank(name: str) -> tuple[bool, bytes]:
             return self._resting(name), hashlib.sha256(f"{assignment} {name}".encode()).digest()
@@ -45,10 +46,10 @@ class Repositories:
         for name in others:
             with suppress(OSError), self._watching(name) as store:
                 store.put(key, content)
-                return Piece(name, key, len(content))
+                return Piece(name, key, length)
         with self._watching(last) as store:
             store.put(key, content)
-        return Piece(last, key, len(content))
+        return Piece(last, key, length)
 
     def stream(self, pieces: Sequence[Piece], start: int = 0) -> Iterator[bytes]:
         """A checkpoint store that fails has lost the piece; the main one is waited for."""

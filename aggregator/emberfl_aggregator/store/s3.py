@@ -39,6 +39,7 @@ class BucketStore:
             raise EmberError(f"cannot use the store {url}: {_cause(error)}") from None
 
     def put(self, key: str, content: bytes | Iterable[Chunk]) -> None:
+        content = b"".join(content) if isinstance(content, list) else content
         is_small = isinstance(content, bytes) and len(content) <= 2 * MEBIBYTE
         if not is_small:
             self.size(key)  # A store that is silent is not given the long wait.

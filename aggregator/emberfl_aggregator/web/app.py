@@ -21,6 +21,7 @@ from emberfl_aggregator.web.device_api import (
     upload_routes,
 )
 from emberfl_aggregator.web.device_api.upload_admission import UploadAdmission
+from emberfl_aggregator.web.middleware.held_replies import HeldReplies
 from emberfl_aggregator.web.middleware.limits import Limits
 from emberfl_aggregator.web.middleware.storable_text import storable_text
 from emberfl_aggregator.web.operator_api import (
@@ -62,5 +63,6 @@ def create_app(aggregator: Aggregator) -> FastAPI:
     dashboard.install(app)
     problems.install(app)
     app.add_middleware(Limits, tokens=TokenCheck(aggregator, app.state.identifying))
+    app.add_middleware(HeldReplies)
     metrics_routes.install(app, aggregator)
     return app

@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi.security.utils import get_authorization_scheme_param
 from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from emberfl_aggregator.service.access import credentials
 from emberfl_aggregator.service.context import Aggregator
@@ -16,6 +17,7 @@ from emberfl_shared.wire.trust import hash_secret
 
 _bearer = HTTPBearer(auto_error=False)
 _NO_TOKEN = "send a token in an `Authorization: Bearer` header"
+_CHECKED_DEVICE = "emberfl.device"  # in the scope, if the database has just named it
 
 
 async def _aggregator(request: Request) -> Aggregator:
@@ -34,8 +36,8 @@ Secret = Annotated[str, Depends(_secret)]
 
 
 async def _device(request: Request, secret: Secret) -> str:
-    name: str = await request.app.state.identifying.ask(hash_secret(secret))
-    return name
+    name: str | None = request.scope.get(_CHECKED_DEVICE)
+    return name or await request.app.state.identifying.ask(hash_secret(secret))
 
 
 def reader(aggregator: Service, secret: Secret) -> credentials.Caller:
@@ -64,15 +66,15 @@ class TokenCheck:
         self._others = Batcher(self._identify)  # One thread, however many wrong tokens come.
         self._passed: set[tuple[bool, str]] = set()
 
-    async def admit(self, path: str, headers: Headers, is_large: bool) -> str:
+    async def admit(self, scope: Scope, headers: Headers, is_large: bool) -> str:
         """The token's hash. One that has passed before costs no query, unless its body is large."""
         scheme, secret = get_authorization_scheme_param(headers.get("authorization"))
         if scheme.lower() != "bearer" or not secret:
             raise UnauthenticatedError(_NO_TOKEN)
-        key = is_device, sha256 = path.startswith("/v1/device/"), hash_secret(secret)
+        key = is_device, sha256 = scope["path"].startswith("/v1/device/"), hash_secret(secret)
         if is_large or key not in self._passed:
             if is_device:
-                await self._devices.ask(sha256)
+                scope[_CHECKED_DEVICE] = await self._devices.ask(sha256)
             else:
                 caller = await self._others.ask(sha256)
                 if is_large:

@@ -2,25 +2,30 @@
 
 import asyncio
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 STALL_SECONDS = 120.0
 LARGE_TRANSFER = 1 << 20
 UNSENT_BYTES = 16 << 10
+FEW_CONNECTIONS = 32  # whose buffers together stay small, however swollen
 
 
 class Http(HttpToolsProtocol):
+    all_open: ClassVar[Collection[Any]] = ()
+
     def connection_made(self, transport: Any) -> None:
         """The kernel's buffer keeps a link busy. TLS would queue 512 KiB more for each download."""
         super().connection_made(transport)
+        Http.all_open = self.connections
         transport.set_write_buffer_limits(UNSENT_BYTES)
 
 
 def closing_after(length: int) -> dict[str, str]:
     """Headers for a transfer's last reply. TLS buffers that it has swollen never shrink again."""
-    return {"Connection": "close"} if length >= LARGE_TRANSFER else {}
+    is_dear = length >= LARGE_TRANSFER and len(Http.all_open) > FEW_CONNECTIONS
+    return {"Connection": "close"} if is_dear else {}
 
 
 async def close_stalled(connections: Collection[Any]) -> None:

@@ -1,7 +1,5 @@
 """The check-in, a long poll that every device keeps open."""
 
-import asyncio
-from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
@@ -12,6 +10,7 @@ from emberfl_aggregator.service.devices import check_ins, orders
 from emberfl_aggregator.service.refusals import UnauthenticatedError
 from emberfl_aggregator.web.batching import Batcher
 from emberfl_aggregator.web.callers import Secret
+from emberfl_aggregator.web.middleware.held_replies import HeldReply
 from emberfl_shared.wire.protocol import CheckIn, Orders
 from emberfl_shared.wire.trust import hash_secret
 
@@ -32,24 +31,33 @@ class CheckInHandler:
             self._names[credential_sha256] = await self._identifying.ask(credential_sha256)
         return self._names[credential_sha256]
 
-    async def answer(self, call: check_ins.Call) -> Orders:
+    async def answer(self, call: check_ins.Call) -> bytes:
+        device = call.device
+        with self._aggregator.wakeups.listen(device) as waiter:
+            reply, seconds, may_change = await self._hear(call)
+            del call  # Thousands wait here, with as little as they can.
+            if not seconds:
+                return reply
+            await waiter.wait(seconds)
+        if may_change or (waiter.woken and not self._aggregator.stopping):
+            return _as_json(await self._orders.ask(device))
+        return reply
+
+    async def _hear(self, call: check_ins.Call) -> tuple[bytes, float, bool]:
+        """The reply, how long it may be held, and whether time alone can change it."""
         message, heartbeats = call.message, self._aggregator.heartbeats
-        with self._aggregator.wakeups.listen(call.device) as woken:
-            try:
-                answer = await self._check_ins.ask(call, can_wait=message.wait_seconds > 0)
-            except UnauthenticatedError:
-                self._names.pop(call.credential_sha256, None)
-                raise
-            if not answer.may_hold:
-                return answer.orders
-            hold = (
-                heartbeats.heartbeat if message.progress and not message.pause else heartbeats.idle
-            )
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(woken.wait(), min(hold, message.wait_seconds))
-        if not (answer.orders.keep or (woken.is_set() and not self._aggregator.stopping)):
-            return answer.orders
-        return await self._orders.ask(call.device)
+        try:
+            answer = await self._check_ins.ask(call, can_wait=message.wait_seconds > 0)
+        except UnauthenticatedError:
+            self._names.pop(call.credential_sha256, None)
+            raise
+        hold = heartbeats.heartbeat if message.progress and not message.pause else heartbeats.idle
+        seconds = min(hold, message.wait_seconds) if answer.may_hold else 0
+        return _as_json(answer.orders), seconds, bool(answer.orders.keep)
+
+
+def _as_json(given: Orders) -> bytes:
+    return given.model_dump_json(exclude_defaults=True).encode()
 
 
 async def _caller(request: Request, secret: Secret) -> tuple[str, str]:
@@ -57,10 +65,10 @@ async def _caller(request: Request, secret: Secret) -> tuple[str, str]:
     return await request.app.state.check_ins.name_of(credential_sha256), credential_sha256
 
 
-@router.post("/device/check-in", response_model_exclude_defaults=True)
+@router.post("/device/check-in", response_model=Orders)
 async def check_in(
     request: Request, caller: Annotated[tuple[str, str], Depends(_caller)], message: CheckIn
-) -> Orders:
+) -> HeldReply:
     """Held until the device's orders change, or its next check-in is due."""
     handler: CheckInHandler = request.app.state.check_ins
-    return await handler.answer(check_ins.Call(*caller, message))
+    return HeldReply(handler.answer(check_ins.Call(*caller, message)))

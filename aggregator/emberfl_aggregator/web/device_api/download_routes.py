@@ -1,12 +1,14 @@
 """Downloads that resume from a byte offset, with `Range: bytes=N-`."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
+from weakref import WeakSet
 
 from fastapi import APIRouter, Header, HTTPException
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
@@ -19,12 +21,17 @@ from emberfl_aggregator.web import connections, workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
 from emberfl_aggregator.web.problems import DATABASE_AWAY
 from emberfl_shared.fields import Name, Sha256
-from emberfl_shared.system.durable import READ_BYTES
 from emberfl_shared.wire.promotion_parts import PromotionParts
+
+# The downloads under way share this much memory; larger reads cost fewer turns of a thread.
+BUFFER_BYTES, LARGEST_READ = 8 << 20, 2 << 20
+# TLS keeps a buffer of this size, and gives a closing connection's last write only 30 s.
+WRITE_BYTES = 64 << 10
 
 ByteRange = Annotated[str, Header(alias="Range")]
 
 router = APIRouter(prefix="/device", tags=["device"])
+_leaving: WeakSet[AsyncIterator[memoryview]] = WeakSet()
 
 
 @router.get("/assignments/{assignment}/models/{sha256}")
@@ -105,22 +112,36 @@ def _send(
         headers["Content-Range"] = f"bytes {start}-{length - 1}/{length}"
     sent = 0
 
-    def counted() -> Iterator[bytes]:
+    async def counted() -> AsyncIterator[memoryview]:
         nonlocal sent
-        for chunk in stored.stream(start):
-            # TLS gives a closing connection's last write only 30 s, so none may be large.
-            for part in (chunk[at : at + READ_BYTES] for at in range(0, len(chunk), READ_BYTES)):
-                sent += len(part)
-                yield part
+        chunks = stored.stream(start)
+        while start + sent < length:
+            share = min(BUFFER_BYTES // max(len(_leaving), 1), LARGEST_READ)
+            if not (parts := await run_in_threadpool(_read_ahead, chunks, share)):
+                break
+            while parts:
+                sent += len(parts[0])
+                yield parts.pop(0)
+        _leaving.discard(content)
 
     async def record() -> None:
         with suppress(BusyError, *DATABASE_AWAY):  # It is only a statistic.
             await workers.brief.run(count, sent)
 
+    _leaving.add(content := counted())
     return StreamingResponse(
-        counted(),
+        content,
         206 if wanted else 200,
         headers,
         "application/octet-stream",
         BackgroundTask(record),
     )
+
+
+def _read_ahead(chunks: Iterator[bytes], share: int) -> list[memoryview]:
+    parts: list[memoryview] = []
+    for chunk in map(memoryview, chunks):
+        parts += (chunk[at : at + WRITE_BYTES] for at in range(0, len(chunk), WRITE_BYTES))
+        if (share := share - len(chunk)) <= 0:
+            break
+    return parts

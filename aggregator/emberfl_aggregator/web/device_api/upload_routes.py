@@ -4,7 +4,7 @@ import asyncio
 import base64
 import re
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
@@ -14,7 +14,6 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from emberfl_aggregator.service.refusals import TooLargeError
 from emberfl_aggregator.service.transfers import uploads
 from emberfl_aggregator.web import connections, workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
@@ -23,7 +22,7 @@ from emberfl_shared.fields import SHA256_PATTERN, Name, Sha256
 from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 
 # The uploads under way share this much memory; larger segments cost fewer syncs.
-BUFFER_BYTES, SMALLEST_SEGMENT, LARGEST_SEGMENT = 24 << 20, 128 << 10, 1 << 20
+BUFFER_BYTES, SMALLEST_SEGMENT, LARGEST_SEGMENT = 24 << 20, 128 << 10, 4 << 20
 # A device that loses power closes no connection, so a pause is reason to save what has come.
 PAUSE_SECONDS = 0.5
 
@@ -57,19 +56,28 @@ class _Body:
     def stop_reading(self) -> None:
         self._reader.cancel()
 
-    async def segments(self) -> AsyncIterator[bytes]:
+    async def segments(self) -> AsyncIterator[list[bytes]]:
         """Pieces worth saving. What arrived before a cut or a stall is not lost."""
         while self._pending or not self._reader.done():
-            arrived = self._arrived
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ready.wait(), PAUSE_SECONDS)
-            if self._pending and (self._arrived == arrived or self._ready.is_set()):
-                yield self._take()
+            if not self._ready.is_set():
+                self._watch_for_pause(-1)
+                try:
+                    await self._ready.wait()
+                finally:
+                    self._timer.cancel()
+            if segment := self._take():
+                yield segment
         if not self._reader.cancelled():
             self._reader.result()
 
-    def _take(self) -> bytes:
-        segment, self._pending, self._waiting = b"".join(self._pending), [], 0
+    def _watch_for_pause(self, arrived: int) -> None:
+        if self._pending and self._arrived == arrived:
+            self._ready.set()
+        later = asyncio.get_running_loop().call_later
+        self._timer: asyncio.TimerHandle = later(PAUSE_SECONDS, self._watch_for_pause, self._arrived)
+
+    def _take(self) -> list[bytes]:
+        segment, self._pending, self._waiting = self._pending, [], 0
         if not self._reader.done():
             self._ready.clear()
         self._taken.set()
@@ -95,6 +103,8 @@ router = APIRouter(
     prefix="/device/assignments/{assignment}/uploads", tags=["device"], route_class=_TusRoute
 )
 _arriving: dict[tuple[str, str], _Body] = {}  # by device and assignment
+# Where each device's upload was left here. It spares a query, as `uploads.record` checks again.
+_left_at: dict[str, tuple[uploads.Upload, uploads.Position]] = {}
 
 
 async def _body(request: Request) -> AsyncIterator[_Body]:
@@ -144,10 +154,11 @@ async def create_upload(
     if await request.is_disconnected():
         raise ClientDisconnect  # Beginning it would drop what the device has sent since.
     with admission.waiting_for_store():
-        offset = await workers.brief.run(
+        known = await workers.brief.run(
             uploads.create, aggregator, upload, upload_length, is_checkpoint=is_checkpoint
         )
-    return _reply(201, {"Location": f"uploads/{upload.sha256}", "Upload-Offset": str(offset)})
+    _left_at[device] = upload, known
+    return _reply(201, {"Location": f"uploads/{sha256}", "Upload-Offset": str(known.offset)})
 
 
 @router.head("/{sha256}")
@@ -179,13 +190,15 @@ async def append_to_upload(
     await _end_earlier_request(device, assignment)
     _arriving[device, assignment], admission = body, request.app.state.admission
     try:
-        with admission.waiting_for_store():
-            known = await workers.brief.run(uploads.position, aggregator, upload)
+        last, known = _left_at.pop(device, (None, None))
+        has_body = int(request.headers.get("content-length", 0)) > 0
+        if not (known and has_body and last == upload and known.offset == upload_offset):
+            with admission.waiting_for_store():
+                known = await workers.brief.run(uploads.position, aggregator, upload)
         offset, length = known.offset, known.length
         uploads.require_offset(offset, upload_offset)
         async for segment in body.segments():
-            if offset + len(segment) > length:
-                raise TooLargeError(f"the body runs past the upload's length of {length}")
+            uploads.require_room(length, offset + sum(map(len, segment)))
             with admission.waiting_for_store():
                 stored = await run_in_threadpool(
                     uploads.store,
@@ -196,7 +209,9 @@ async def append_to_upload(
                     is_checkpoint=known.is_checkpoint,
                 )
                 await request.app.state.recording.ask(stored)
-            offset += len(segment)
+            offset += stored.piece.length
+        if offset < length:
+            _left_at[device] = upload, replace(known, offset=offset)
     finally:
         del _arriving[device, assignment]
         body.saved.set()

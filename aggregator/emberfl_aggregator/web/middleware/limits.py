@@ -42,7 +42,7 @@ class Limits:
             limit = MAX_MODEL_BYTES if path.startswith("/v1/weights/") else MAX_BODY_BYTES
             is_large = length > MAX_OPEN_BODY_BYTES or "transfer-encoding" in headers
             try:
-                caller = ("token", await self._tokens.admit(path, headers, is_large))
+                caller = ("token", await self._tokens.admit(scope, headers, is_large))
             except (UnauthenticatedError, ForbiddenError) as refusal:
                 # Counted apart, so that they cost the others behind the same address nothing.
                 caller, receive = ("refused", address), _refusing_body(refusal)
