@@ -97,7 +97,7 @@ def test_a_large_upload_waits_while_others_wait_for_the_store_and_a_small_one_do
         entrance, begun = upload_admission.UploadAdmission(), []
 
         async def begin(length):
-            await entrance.admit(length)
+            await entrance.admit(str(length), length)
             begun.append(length)
 
         with ExitStack() as backlog:
@@ -111,6 +111,25 @@ def test_a_large_upload_waits_while_others_wait_for_the_store_and_a_small_one_do
         assert begun == [1000, 5_000_000, 6_000_000]
 
     asyncio.run(scenario())
+
+
+def test_a_rush_of_large_uploads_begins_a_few_at_a_time_and_slow_ones_hold_nobody_up(monkeypatch):
+    monkeypatch.setattr(upload_admission, "MOST_STARTING", 2)
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(upload_admission, "time", clock)
+
+    async def scenario():
+        entrance = upload_admission.UploadAdmission()
+        a, b, c, d, e = (asyncio.create_task(entrance.admit(name, 5_000_000)) for name in "abcde")
+        await asyncio.gather(a, b)
+        assert not c.done()
+        entrance.has_started("a")
+        await c
+        assert not d.done()
+        clock.monotonic = lambda: upload_admission.STARTING_SECONDS
+        await asyncio.gather(d, e)
+
+    asyncio.run(asyncio.wait_for(scenario(), 20))
 
 
 @pytest.mark.parametrize(("others", "last"), [(2, None), (1000, "close")])

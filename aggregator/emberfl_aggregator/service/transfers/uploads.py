@@ -115,7 +115,12 @@ def position(aggregator: Aggregator, upload: Upload) -> Position:
 
 
 def store(
-    aggregator: Aggregator, upload: Upload, offset: int, content: list[bytes], *, is_checkpoint: bool
+    aggregator: Aggregator,
+    upload: Upload,
+    offset: int,
+    content: list[bytes],
+    *,
+    is_checkpoint: bool,
 ) -> Segment:
     """It counts once it has been recorded."""
     # A random suffix keeps a stalled request from overwriting its successor's segment.

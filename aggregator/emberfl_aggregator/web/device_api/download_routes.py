@@ -23,8 +23,8 @@ from emberfl_aggregator.web.problems import DATABASE_AWAY
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.wire.promotion_parts import PromotionParts
 
-# The downloads under way share this much memory; larger reads cost fewer turns of a thread.
-BUFFER_BYTES, LARGEST_READ = 8 << 20, 2 << 20
+# Reading ahead saves turns of a thread, and costs memory for each download under way.
+FEW_DOWNLOADS, READ_AHEAD_BYTES = 4, 2 << 20
 # TLS keeps a buffer of this size, and gives a closing connection's last write only 30 s.
 WRITE_BYTES = 64 << 10
 
@@ -116,8 +116,8 @@ def _send(
         nonlocal sent
         chunks = stored.stream(start)
         while start + sent < length:
-            share = min(BUFFER_BYTES // max(len(_leaving), 1), LARGEST_READ)
-            if not (parts := await run_in_threadpool(_read_ahead, chunks, share)):
+            wanted = READ_AHEAD_BYTES if len(_leaving) <= FEW_DOWNLOADS else 1
+            if not (parts := await run_in_threadpool(_read_ahead, chunks, wanted)):
                 break
             while parts:
                 sent += len(parts[0])
@@ -138,10 +138,10 @@ def _send(
     )
 
 
-def _read_ahead(chunks: Iterator[bytes], share: int) -> list[memoryview]:
+def _read_ahead(chunks: Iterator[bytes], wanted: int) -> list[memoryview]:
     parts: list[memoryview] = []
     for chunk in map(memoryview, chunks):
         parts += (chunk[at : at + WRITE_BYTES] for at in range(0, len(chunk), WRITE_BYTES))
-        if (share := share - len(chunk)) <= 0:
+        if (wanted := wanted - len(chunk)) <= 0:
             break
     return parts

@@ -74,7 +74,9 @@ class _Body:
         if self._pending and self._arrived == arrived:
             self._ready.set()
         later = asyncio.get_running_loop().call_later
-        self._timer: asyncio.TimerHandle = later(PAUSE_SECONDS, self._watch_for_pause, self._arrived)
+        self._timer: asyncio.TimerHandle = later(
+            PAUSE_SECONDS, self._watch_for_pause, self._arrived
+        )
 
     def _take(self) -> list[bytes]:
         segment, self._pending, self._waiting = self._pending, [], 0
@@ -150,7 +152,7 @@ async def create_upload(
     upload = uploads.Upload(device, assignment, sha256)
     admission = request.app.state.admission
     await _end_earlier_request(device, assignment)
-    await admission.admit(upload_length)
+    await admission.admit(device, upload_length)
     if await request.is_disconnected():
         raise ClientDisconnect  # Beginning it would drop what the device has sent since.
     with admission.waiting_for_store():
@@ -209,6 +211,7 @@ async def append_to_upload(
                     is_checkpoint=known.is_checkpoint,
                 )
                 await request.app.state.recording.ask(stored)
+            admission.has_started(device)
             offset += stored.piece.length
         if offset < length:
             _left_at[device] = upload, replace(known, offset=offset)
