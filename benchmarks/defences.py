@@ -98,10 +98,7 @@ def play(sites: list[fleets.Site], tuned: bool, *jobs: dict[str, Any]) -> list[R
     results = []
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(1) as pool:
         folder = Path(temporary)
-        for number, site in enumerate(sites):
-            (own := folder / "sites" / site_name(number)).mkdir(parents=True)
-            for split, (inputs, labels) in zip(("training", "validation"), site, strict=True):
-                np.savez(own / split, inputs=inputs, labels=labels)
+        write_sites(sites, folder / "sites")
         if tuned:
             (folder / "first").write_bytes(pretrained(sites[1:], common["params"]))
             common["initial_weights"] = "first"
@@ -115,6 +112,13 @@ def play(sites: list[fleets.Site], tuned: bool, *jobs: dict[str, Any]) -> list[R
             (run,) = runs_of(scenario, folder)
             results.append(with_training(run.scenario, pool, folder / f"model-{number}"))
     return results
+
+
+def write_sites(sites: list[fleets.Site], folder: Path) -> None:
+    for number, site in enumerate(sites):
+        (own := folder / site_name(number)).mkdir(parents=True)
+        for split, (inputs, labels) in zip(("training", "validation"), site, strict=True):
+            np.savez(own / split, inputs=inputs, labels=labels)
 
 
 def pretrained(sites: list[fleets.Site], params: dict[str, int]) -> bytes:

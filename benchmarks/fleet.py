@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
+from benchmarks.slow_link import SlowLink
 from benchmarks.training import BATCH_SIZE, LEARNING_RATE
 from benchmarks.workload import PATIENCE_SECONDS, Workload
 from emberfl_cli.client import Client
@@ -85,11 +86,16 @@ class Fleet:
 
 
 @contextmanager
-def running_fleet(workload: Workload, *, key_holder: bool = False) -> Iterator[Fleet]:
+def running_fleet(
+    workload: Workload, *, key_holder: bool = False, link: SlowLink | None = None
+) -> Iterator[Fleet]:
     with ExitStack() as stack:
-        aggregator = LocalAggregator(workload.scratch / "aggregator")
+        options = [f"--advertise={link.address}"] if link else []
+        aggregator = LocalAggregator(workload.scratch / "aggregator", *options)
         stack.callback(aggregator.cut)
         aggregator.start()
+        if link:
+            link.target = aggregator.port
         client = stack.enter_context(aggregator.client())
         token = client.create_token(TokenRequest(uses=len(workload.shards))).token
         agents = []

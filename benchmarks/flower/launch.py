@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from benchmarks.slow_link import SlowLink
 from benchmarks.training import BATCH_SIZE, LEARNING_RATE
 from benchmarks.workload import PATIENCE_SECONDS, Workload
 
@@ -77,7 +78,13 @@ def flower_version(venv: Path) -> str:
 
 
 def flower_rounds(
-    venv: Path, workload: Workload, count: int, steps: int, *, secure: bool = False
+    venv: Path,
+    workload: Workload,
+    count: int,
+    steps: int,
+    *,
+    secure: bool = False,
+    link: SlowLink | None = None,
 ) -> list[float]:
     """Each round's seconds, as the server app saw them. `secure` is with SecAgg+."""
     folder = workload.scratch / "flower"
@@ -99,6 +106,8 @@ def flower_rounds(
     (folder / "run.toml").write_text(_toml(settings))
     with Deployment(venv, folder) as flower:
         address = _start_superlink(flower, folder)
+        if link:
+            link.target, address = int(address.rpartition(":")[2]), link.address
         for number, shard in enumerate(workload.shards, 1):
             _start_supernode(flower, f"node-{number}", address, shard)
         flower.run("flwr", "run", APP, "--run-config", folder / "run.toml")

@@ -43,6 +43,8 @@ def with_training(
         reports = federation.train(_closed(engine, round_))
         if (size := federation.masked_bytes(round_.number)) and is_measured:
             engine.job.sizes.update = size
+        if (sparse := federation.sparse_bytes(round_.number)) and is_measured:
+            engine.job.sizes.update, engine.job.sizes.difference = sparse
         played.append(_heard(engine, round_, reports, federation.quarantines(round_.number)))
         on_round()
         if training.target_accuracy is not None:

@@ -68,7 +68,7 @@ def test_each_step_has_state_of_its_own_and_other_state_stays(two_steps):
 
 @pytest.mark.parametrize("compression", get_args(Compression))
 def test_a_compression_is_as_exact_as_it_says_and_spares_buffers(compression):
-    received, _ = pipeline(compression=compression).as_received(TRAINED, {})
+    received, *_ = pipeline(compression=compression).as_received(TRAINED, {})
     assert np.array_equal(received["w"], TRAINED["w"]) == COMPRESSIONS[compression].exact
     assert np.array_equal(received["mean"], TRAINED["mean"])
 

@@ -39,9 +39,10 @@ class UpdatePipeline:
             tensors = step.on_aggregator(tensors)
         return tensors
 
-    def as_received(self, tensors: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        """What the aggregator would read, and the device's state after that."""
+    def as_received(self, tensors: Tensors, state: Tensors) -> tuple[Tensors, Tensors, int | None]:
+        """What the aggregator would read, the device's new state, and any step's bytes sent."""
         if not self._steps:
-            return tensors, state
+            return tensors, state, None
         chunks, state = self.encode(tensors, state)
-        return dict(self.decode(chunks)), state
+        content = b"".join(chunks)
+        return dict(self.decode([content])), state, len(content)

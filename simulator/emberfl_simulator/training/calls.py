@@ -65,3 +65,4 @@ class Trained:
     local: Tensors
     account: Account | None  # with this work charged
     of_steps: Tensors
+    sent_bytes: int | None  # if it was encoded

@@ -75,6 +75,7 @@ class _Log(Message):
     accounts: dict[str, Account] = Field(default_factory=dict)
     ranges: Ranges = Field(default_factory=dict)  # of the latest masked sum
     masked_bytes: dict[int, int] = Field(default_factory=dict)
+    sparse_bytes: dict[int, tuple[float, int]] = Field(default_factory=dict)
 
 
 class Federation:
@@ -136,6 +137,10 @@ class Federation:
         """Of an update in the round after, whose grid follows from that one's sum."""
         return self._log.masked_bytes.get(number)
 
+    def sparse_bytes(self, number: int) -> tuple[float, int] | None:
+        """Of that round's mean update, and of the difference to its model."""
+        return self._log.sparse_bytes.get(number)
+
     def epsilon_spent(self) -> float | None:
         """The most that any device has spent on training."""
         privacy = self._setup.job.privacy
@@ -180,7 +185,7 @@ class Federation:
         """Adds the devices' label checks to `checks`."""
         job, log, number, made_for = self._setup.job, self._log, closed.number, closed.made_for
         self._held[str(number + 1)] = self._held[str(number)]
-        made, reports, own, of_steps = {}, {}, {}, {}
+        made, reports, own, of_steps, sent = {}, {}, {}, {}, []
         with tempfile.SpooledTemporaryFile(HELD_BYTES) as updates:
             for name, trained in self._trainings(made_for):
                 made[name] = Contribution(
@@ -192,6 +197,7 @@ class Federation:
                 )
                 reports[name] = Report(samples=trained.samples, loss=trained.loss)
                 own[name], of_steps[name] = trained.local, trained.of_steps
+                sent.append(trained.sent_bytes or 0)
                 if trained.check:
                     checks[name] = trained.check
                 if trained.account:
@@ -200,7 +206,7 @@ class Federation:
                 raise EmberError(f"training diverged in round {number}; try a lower learning_rate")
             if len(made) < (job.least_updates if job.masked else 1):
                 return {}
-            merged = self._merged(closed, list(made.values()))
+            merged = self._merged(closed, list(made.values()), statistics.fmean(sent))
         self._held |= {str(number + 1): merged.model, "optimizer": merged.state.optimizer}
         log.typical_norms[number] = merged.state.typical_norm
         accepted = [name for n, name in enumerate(made) if n not in merged.left_out]
@@ -212,13 +218,16 @@ class Federation:
                 reports[name] = Report(samples=reports[name].samples, loss=usual)
         return reports
 
-    def _merged(self, closed: ClosedRound, made: list[Contribution]) -> Merged:
+    def _merged(self, closed: ClosedRound, made: list[Contribution], update_bytes: float) -> Merged:
         job, log, layout, number = self._setup.job, self._log, self.layout, closed.number
         current = self._held[str(number)]
         state = MergeState(self._held.get("optimizer", {}), log.typical_norms.get(number - 1))
         if not job.masked:
             merged = merge(job, layout, current, made, state, tempfile.TemporaryFile)
-            return sparse_model.rounded(job, layout, current, state, merged)[0]
+            merged, difference = sparse_model.rounded(job, layout, current, state, merged)
+            if difference:
+                log.sparse_bytes[number] = (update_bytes, len(difference))
+            return merged
         updates = ((update.samples, dict(update.tensors())) for update in made)
         mean, ranges = mean_without_masks(
             layout, current, updates, most=closed.room, weighting=job.weighting, ranges=log.ranges

@@ -87,7 +87,7 @@ def train(setup: Setup, work: Work) -> Trained | None:
         while not loop.finished:
             loop.step()
         pipeline = UpdatePipeline(loop.recipe, layout, base)
-        tensors, of_steps = pipeline.as_received(loop.update(), work.of_steps)
+        tensors, of_steps, sent_bytes = pipeline.as_received(loop.update(), work.of_steps)
     except WorkError as error:
         if error.kind != "diverged":
             raise
@@ -104,6 +104,7 @@ def train(setup: Setup, work: Work) -> Trained | None:
         local=weights.read_weights(learner.model, local(layout)),
         account=account,
         of_steps=of_steps,
+        sent_bytes=sent_bytes,
     )
 
 
