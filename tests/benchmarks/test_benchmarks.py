@@ -296,6 +296,16 @@ def test_personal(run, mnist):
     assert "of 2, and" in run(f"personal mnist {mnist} --sites 2 --rounds 1", SEEDS=(1,))
 
 
+def test_sparse_accuracy(run, mnist):
+    line = f"sparse accuracy mnist {mnist} --rounds 1 --case lora"
+    assert "| lora |" in run(line, SEEDS=(1,), SITES=2, COHORT=1)
+
+
+@pytest.mark.long
+def test_sparse_link(run, mnist):
+    assert "| kB up |" in run(f"sparse link --mnist {mnist} --mbit 1000 --steps 1 --rounds 1")
+
+
 def test_secure_rounds_times(run, mnist, tmp_path):
     line = f"secure_rounds times --mnist {mnist} --scratch {tmp_path} --steps 1 --rounds 1"
     assert "| secure |" in run(line)

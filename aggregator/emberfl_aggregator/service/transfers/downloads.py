@@ -8,6 +8,7 @@ from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.service.transfers.uploads import Upload
 from emberfl_aggregator.store.repositories import MAIN, Piece, StoredBytes
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow
+from emberfl_shared.updates.catalog import COMPRESSIONS
 
 
 def model(
@@ -19,9 +20,15 @@ def model(
         row = queries.round_of(session, assignment)
         if sha256 not in (job.frozen, job.local_start, row.base_model, queries.rival_model(job)):
             raise NotFoundError("the assignment has no such model")
-        if base is not None and base not in queries.kept_models(session, job).values():
-            raise NotFoundError("that base model is not kept")
+        is_kept = base is None or base in queries.kept_models(session, job).values()
         is_awaited = sha256 == job.frozen and not bases.is_stored(session, job)
+    if base and COMPRESSIONS[job.spec["compression"]].chained:
+        with showing_store_faults(aggregator, row):
+            chain = aggregator.models.differences.chain(job.name, sha256, base, job.changing_bytes)
+        if chain:
+            return StoredBytes(aggregator.uploads, chain)
+    if not is_kept:
+        raise NotFoundError("that base model is not kept")
     if is_awaited:
         if assignment.problem != bases.NOT_YET:
             with aggregator.transaction() as tx:
