@@ -78,7 +78,7 @@ async def _run(home: Home, membership: Membership, sum_of_masks: SumOfMasks) -> 
             Transfers(link),
             faults,
             power,
-            JobStates(home.job_states, link),
+            JobStates(home.job_states, link, home.spool.path),
             PublishedTasks(home.published, settings.trusted_keys),
             ledger=None if is_in_memory(home.ledger) else home.ledger,
         )

@@ -17,8 +17,10 @@ SWEEP_SECONDS = 24 * 3600.0
 
 
 class JobStates:
-    def __init__(self, folder: Path, link: Link, spool: Path | None = None) -> None:
+    def __init__(self, folder: Path, link: Link, spool: Path, helped: str | None = None) -> None:
+        """A helper has one more of these for each device that it has `helped`."""
         self._folder, self._link, self._spool = folder, link, spool
+        self._address = f"/device/helped/{helped}" if helped else "/device"
         self._settling, self._due = asyncio.Lock(), asyncio.Event()
         for state in self._held():
             with suppress(OSError):
@@ -51,7 +53,7 @@ class JobStates:
                             await self._settle(state.path.name)
                 except (RefusedError, OSError) as error:
                     log.warning("cannot tidy %s: %s", state.path, error)
-            for store in stores_in(self._spool) if self._spool else ():
+            for store in stores_in(self._spool):
                 try:
                     if (await self._updates(store.name)).over:
                         store.unlink()
@@ -64,7 +66,7 @@ class JobStates:
         return [JobState(path) for path in self._folder.glob("*")]
 
     async def _updates(self, job: str, query: str = "") -> JobUpdates:
-        link, path = self._link, f"/device/jobs/{job}/updates{query}"
+        link, path = self._link, f"{self._address}/jobs/{job}/updates{query}"
         return await link.persist(lambda: link.ask("GET", path, None, JobUpdates))
 
     async def _settle(self, job: str, query: str = "") -> JobStart:

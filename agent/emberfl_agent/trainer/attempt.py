@@ -7,7 +7,7 @@ import torch
 from emberfl_agent.storage.front_store import FrontStore
 from emberfl_agent.storage.spool import Spool
 from emberfl_agent.task import Dataset, Task
-from emberfl_agent.trainer import hooks, weights
+from emberfl_agent.trainer import hooks, unpacking, weights
 from emberfl_agent.trainer.control import Control
 from emberfl_agent.trainer.failures import WorkError, reading_data
 from emberfl_agent.trainer.front.caching import FrontCache
@@ -76,6 +76,7 @@ class Attempt:
         weights.require_fit(local(learner.layout), self.state.local, "local")
         self.require_same_layout(learner)
         learner.begin(self.whole_model)
+        unpacking.stand_in(self.work, learner)
         if self.work.front_megabytes and hooks.has_fixed_inputs(learner.task):
             store = FrontStore(self.work.spool, self.assignment.job, self.work.front_megabytes)
             made_by = (self.assignment.frozen, digest_of(self.work.source.task), self.recipe.params)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from emberfl_agent.round_kinds import KINDS
-from emberfl_agent.trainer import masking
+from emberfl_agent.trainer import masking, packing
 from emberfl_agent.trainer.accelerator import chosen_device
 from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.control import Control
@@ -49,6 +49,8 @@ def _attempt(
     wanted = work.accelerator if KINDS[kind].uses_gpu else "cpu"
     with chosen_device(wanted, send, exact=exact) as device:
         attempt = Attempt(work, control, send, device, inexact=not exact and device is not CPU)
+        if work.seal_to:
+            return packing.pack(attempt, work.seal_to)
         result = masking.guarded(_RUNS[kind], attempt)
     attempt.folder.save_result(result)
     return result

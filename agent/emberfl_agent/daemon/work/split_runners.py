@@ -13,6 +13,7 @@ from pathlib import Path
 
 from emberfl_agent import owner_demands, parcels
 from emberfl_agent.daemon.context import DaemonContext
+from emberfl_agent.daemon.job_states import JobStates
 from emberfl_agent.daemon.work import fetching
 from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
 from emberfl_agent.parcels import PACKING_LIST, PackingList
@@ -149,7 +150,7 @@ class HelpingRunner(AssignmentRunner):
     """On the helper: the usual runner, under the weak device's name and on its parcels."""
 
     def __init__(
-        self, device: DaemonContext, assignment: Assignment, handover: Handover, states: Path
+        self, device: DaemonContext, assignment: Assignment, handover: Handover, states: JobStates
     ) -> None:
         name, own, task = handover.device, device.settings, assignment.recipe.task
         self._handover, self._helped = handover, own.helps.get(name)
@@ -163,7 +164,7 @@ class HelpingRunner(AssignmentRunner):
             device,
             name=name,
             settings=own.model_copy(update=changes),
-            job_states=device.job_states.of_helped(name, states),
+            job_states=states,
             concerns={},
         )
         super().__init__(stand_in, assignment)

@@ -2,9 +2,11 @@
 
 import shutil
 from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
+from emberfl_agent.daemon.job_states import JobStates
 from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
 from emberfl_agent.daemon.work.split_runners import HandingRunner, HelpingRunner
 from emberfl_shared.wire.protocol import Assignment, Orders
@@ -17,6 +19,9 @@ class Splitting:
     def __init__(self, device: DaemonContext) -> None:
         self._device, self._states = device, device.job_states.folder_of(HELPED)
         self._unsplit: Unsplit | None = None
+        self._states_of = cache(
+            lambda name: JobStates(self._states / name, device.link, device.spool.path, name)
+        )
 
     @property
     def roles(self) -> SplitRoles | None:
@@ -34,7 +39,7 @@ class Splitting:
         if known and known.assignment.handover == handover:  # Or it has been away and come back.
             return known
         if handover and handover.device != device.name:
-            return HelpingRunner(device, assignment, handover, self._states / handover.device)
+            return HelpingRunner(device, assignment, handover, self._states_of(handover.device))
         if device.settings.helper and assignment.kind in ("train", "evaluate"):
             if device.name in orders.splits:
                 return HandingRunner(device, assignment, device.settings.helper, self._note)
