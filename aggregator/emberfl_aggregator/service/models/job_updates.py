@@ -166,7 +166,8 @@ class _History:
         if self._job.state in _OVER:
             return []
         session = self._session
-        held = queries.open_assignments(session, [self._device])[self._device]
+        its_own = select(AssignmentRow).where(AssignmentRow.device == self._device)
+        held = session.exec(its_own.where(queries.IS_UNDECIDED))  # also those with its helper
         work = [assignment for assignment in held if assignment.job == self._job.name]
         if queries.latest_round(session, self._job.name).state != "closed":
             delivered = select(AssignmentRow).where(*self._own, _SHA256.is_not(None))

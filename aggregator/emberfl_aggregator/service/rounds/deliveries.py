@@ -140,7 +140,8 @@ def accept_failure(
             assignment.result = {"error": failure.error}
             if failure.error == "budget_spent":
                 budgets.hear(tx, assignment, None)
-            fail(tx, assignment, ERROR_MEANINGS[failure.error])
+            where = f"on its helper {device}: " if assignment.helper == device else ""
+            fail(tx, assignment, where + ERROR_MEANINGS[failure.error])
             row = queries.round_of(tx.session, assignment)
             if failure.error == "diverged" and row.state == "open" and _hopeless(tx, row):
                 round_driver.fail_job(tx, row, f"round {row.number}: {assignment.problem}")
@@ -176,7 +177,7 @@ def fail(tx: Transaction, assignment: AssignmentRow, problem: str) -> None:
 
 
 def _plan_after(tx: Transaction, assignment: AssignmentRow, note: ProgressNote) -> Plan:
-    device = tx.session.get_one(DeviceRow, assignment.device)
+    device = tx.session.get_one(DeviceRow, assignment.holder)
     planning.record_telemetry(tx, device, note.telemetry)
     planning.record_progress(tx, assignment, note.progress)
     return planning.replan(tx, assignment, device)
