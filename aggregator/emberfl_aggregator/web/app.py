@@ -17,6 +17,7 @@ from emberfl_aggregator.web.device_api import (
     check_in_routes,
     device_routes,
     download_routes,
+    helper_routes,
     key_holder_routes,
     upload_routes,
 )
@@ -49,6 +50,7 @@ def create_app(aggregator: Aggregator) -> FastAPI:
         upload_routes,
         download_routes,
         base_routes,
+        helper_routes,
         key_holder_routes,
         fleet_routes,
         model_routes,

@@ -45,7 +45,7 @@ async def download_model(
 ) -> StreamingResponse:
     """In the codec's format, as a difference from `base` if one is named."""
     stored = await workers.models.run(downloads.model, aggregator, device, assignment, sha256, base)
-    return _send(stored, byte_range, partial(downloads.count_sent, aggregator, assignment))
+    return send(stored, byte_range, partial(downloads.count_sent, aggregator, assignment))
 
 
 @router.get("/assignments/{assignment}/checkpoints/{sha256}")
@@ -58,7 +58,7 @@ async def download_checkpoint(
 ) -> StreamingResponse:
     upload = Upload(device, assignment, sha256)
     stored = await workers.checkpoints.run(downloads.checkpoint, aggregator, upload)
-    return _send(stored, byte_range, partial(downloads.count_sent, aggregator, assignment))
+    return send(stored, byte_range, partial(downloads.count_sent, aggregator, assignment))
 
 
 @router.get("/promotions/{sha256}")
@@ -67,7 +67,7 @@ async def download_promotion(
 ) -> StreamingResponse:
     """A safetensors file."""
     found = await workers.models.run(promoted_models.model, aggregator, device, sha256)
-    return _send(found.content, byte_range, partial(promoted_models.count_sent, aggregator, found))
+    return send(found.content, byte_range, partial(promoted_models.count_sent, aggregator, found))
 
 
 @router.get("/jobs/{job}/promotion")
@@ -84,7 +84,7 @@ async def download_promotion_frozen(
 ) -> StreamingResponse:
     """A safetensors file, for a device that neither holds its tensors nor can build them."""
     found = await workers.models.run(promoted_models.frozen, aggregator, device, job)
-    return _send(found.content, byte_range, partial(promoted_models.count_sent, aggregator, found))
+    return send(found.content, byte_range, partial(promoted_models.count_sent, aggregator, found))
 
 
 @router.get("/publications/{sha256}")
@@ -93,10 +93,10 @@ async def download_task(
 ) -> StreamingResponse:
     """A zip file of a task's code."""
     stored = await workers.brief.run(code_offers.archive, aggregator, device, sha256)
-    return _send(stored, byte_range, lambda _: None)
+    return send(stored, byte_range, lambda _: None)
 
 
-def _send(
+def send(
     stored: promoted_models.Content, byte_range: str, count: Callable[[int], None]
 ) -> StreamingResponse:
     # HTTP lets a server ignore any other form of range.

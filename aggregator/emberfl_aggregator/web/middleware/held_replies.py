@@ -5,6 +5,7 @@ A request that waits within a route keeps every layer above it alive, with its p
 """
 
 from collections.abc import Awaitable
+from typing import cast
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -39,10 +40,9 @@ class HeldReplies:
         await reply(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[bytes] | None:
-        inner = dict(scope)  # What the layers below leave in it goes with them.
-        try:
-            await self._app(inner, receive, send)
-        finally:
-            scope["route"] = inner.get("route")  # for the metrics
-        content: Awaitable[bytes] | None = inner.get(_KEY)
-        return content
+        kept = {*scope, "route"}  # The metrics want that one.
+        await self._app(scope, receive, send)
+        if content := scope.get(_KEY):
+            for left_by_inner_layers in scope.keys() - kept:
+                del scope[left_by_inner_layers]
+        return cast(Awaitable[bytes] | None, content)
