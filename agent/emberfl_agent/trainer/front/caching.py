@@ -15,10 +15,14 @@ from torch import Tensor, nn
 
 from emberfl_agent.storage.front_store import FrontStore
 from emberfl_agent.trainer.fingerprints import digest, own_attributes
-from emberfl_agent.trainer.front.finding import find_front
+from emberfl_agent.trainer.front.finding import find_front, is_opaque
 from emberfl_agent.trainer.front.front import Front, around_calls
+from emberfl_agent.trainer.placement import each_tensor
 from emberfl_agent.trainer.weights import to_array
-from emberfl_shared.tensors import raw_bytes
+from emberfl_shared.tensors import Array, raw_bytes
+
+_MOST_FOUND = 16
+_found: dict[tuple[str, str], list[str]] = {}  # fronts' layers, by all that decided them
 
 
 class _Kind(NamedTuple):
@@ -51,10 +55,25 @@ class FrontCache:
             return
         modes = tuple(module.training for module in self._modules)
         if modes not in self._fronts:
-            self._fronts[modes] = find_front(self._model, args, kwargs)
+            self._fronts[modes] = self._find(args, kwargs)
         if front := self._fronts[modes]:
             self._skipping = front
             front.skip(lambda inputs: self._outputs(front, inputs))
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Front | None:
+        """Finding it takes about as long as six samples do, so the next round is spared that."""
+        if is_opaque(self._model):
+            return None
+        described = [(type(module).__name__, own_attributes(module)) for module in self._modules]
+        trained = [parameter.requires_grad for parameter in self._model.parameters()]
+        given = each_tensor((args, kwargs), lambda tensor: tensor.new_empty(0, *tensor.shape[1:]))
+        key = (repr((self._provenance, given, trained)), digest(described))
+        if key not in _found:
+            if len(_found) >= _MOST_FOUND:
+                _found.clear()
+            front = find_front(self._model, args, kwargs)
+            _found[key] = front.names if front else []
+        return Front(self._model, _found[key]) if _found[key] else None
 
     def _end_call(self) -> None:
         if self._skipping:
@@ -140,7 +159,7 @@ def _plainly(front: Front, value: Tensor) -> Tensor:
     return value
 
 
-def _key(identity: bytes, row: Any) -> bytes:
+def _key(identity: bytes, row: Array) -> bytes:
     key = hashlib.sha256(identity)
     key.update(raw_bytes(row))
     return key.digest()

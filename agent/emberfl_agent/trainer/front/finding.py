@@ -29,7 +29,7 @@ def find_front(
 ) -> Front | None:
     """For `model(*args, **kwargs)` in its present mode. The model and the generators stay as is."""
     layers = dict(_frozen_layers(model))
-    if not any(map(_has_parameters, layers.values())) or _is_opaque(model):
+    if not any(map(_has_parameters, layers.values())) or is_opaque(model):
         return None
 
     def run() -> Any:
@@ -89,7 +89,7 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _is_opaque(model: nn.Module) -> bool:
+def is_opaque(model: nn.Module) -> bool:
     """Whether it is compiled, or has a hook that might miss a layer's call or see a stand-in."""
     return any(
         type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
