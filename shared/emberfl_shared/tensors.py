@@ -1,10 +1,11 @@
 """Named NumPy arrays, and the one safetensors file that stands for each set of them."""
 
+import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,37 +18,56 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 _CHUNK_BYTES = 1 << 20
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
-_DTYPE_OF_CODE: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": _BFLOAT16,
-    "C64": np.dtype(np.complex64),
+_NAME_OF_CODE = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
 }
-_CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
-_DTYPE_OF_NAME = {dtype.name: dtype for dtype in _CODE_OF_DTYPE}
+_CODE_OF_NAME = {name: code for code, name in _NAME_OF_CODE.items()}
 
 
+@cache
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name not in _DTYPE_OF_NAME:
+    if name not in _CODE_OF_NAME:
         raise BadBlobError(
-            f"tensors of type {name!r} are not supported; use one of {', '.join(_DTYPE_OF_NAME)}"
+            f"tensors of type {name!r} are not supported; use one of {', '.join(_CODE_OF_NAME)}"
         )
-    return _DTYPE_OF_NAME[name]
+    return np.dtype(_ml_dtypes().bfloat16 if name == "bfloat16" else name)
 
 
+@cache
 def code_of(dtype: np.dtype[Any]) -> str:
     """What safetensors calls it."""
-    return _CODE_OF_DTYPE[dtype]
+    return _CODE_OF_NAME[dtype.name]
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_float(array_or_dtype: Array | np.dtype[Any]) -> bool:
     """True for real floating-point types, including bfloat16, which NumPy does not count."""
     dtype = np.dtype(getattr(array_or_dtype, "dtype", array_or_dtype))
-    return dtype.kind == "f" or dtype == _BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def finfo(dtype: np.dtype[Any]) -> Any:
+    """Like np.finfo, which does not know bfloat16."""
+    return (_ml_dtypes() if is_bfloat16(dtype) else np).finfo(dtype)
+
+
+def _ml_dtypes() -> Any:
+    """Most models do without it, and it takes longer to import than NumPy."""
+    return importlib.import_module("ml_dtypes")
+
+
+@cache
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype_named(dtype.name)
 
 
 def layout_bytes(layout: Layout) -> int:
@@ -69,8 +89,8 @@ def tensor_bytes(dtype: np.dtype[Any], shape: Sequence[int]) -> int:
 
 def packed(array: Array) -> Array:
     """The array in C order and native byte order. It is copied only if it was not."""
-    dtype = array.dtype if array.dtype in _CODE_OF_DTYPE else dtype_named(array.dtype.name)
-    return np.asarray(array, dtype, order="C")  # ascontiguousarray would turn 0-dim into 1-dim
+    # ascontiguousarray would turn 0-dim into 1-dim
+    return np.asarray(array, _native(array.dtype), order="C")
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -86,7 +106,7 @@ def safetensors_chunks(
 ) -> Iterator[memoryview]:
     """The same tensors always give the same bytes, whose SHA-256 is a model's identity."""
     arrays = {name: packed(array) for name, array in tensors.items()}
-    specs = {name: (_CODE_OF_DTYPE[array.dtype], array.shape) for name, array in arrays.items()}
+    specs = {name: (code_of(array.dtype), array.shape) for name, array in arrays.items()}
     header, names = write_header(specs, metadata)
     yield memoryview(header)
     for name in names:
@@ -110,9 +130,9 @@ def places_in(
     """By sorted name, each tensor's type, shape, start and end in a file of that length."""
     places, offset = {}, 0
     for name, entry in sorted(header.entries.items(), key=lambda item: item[1].data_offsets):
-        dtype = _DTYPE_OF_CODE.get(entry.dtype)
-        if dtype is None:
+        if entry.dtype not in _NAME_OF_CODE:
             raise BadBlobError(f"tensor {name!r} has the unsupported type {entry.dtype!r}")
+        dtype = dtype_named(_NAME_OF_CODE[entry.dtype])
         end = offset + tensor_bytes(dtype, entry.shape)
         if entry.data_offsets != (offset, end) or header.length + end > length:
             raise BadBlobError(f"the safetensors file is cut short or damaged at tensor {name!r}")

@@ -9,23 +9,21 @@ from torch import nn
 from emberfl_agent.trainer.failures import WorkError
 from emberfl_agent.trainer.local_patterns import with_local
 from emberfl_shared.errors import EmberError
-from emberfl_shared.tensors import Array, Tensors, dtype_named
+from emberfl_shared.tensors import Array, Tensors, dtype_named, is_bfloat16
 from emberfl_shared.wire.layout import Layout, Role, TensorSpec
-
-_BFLOAT16 = dtype_named("bfloat16")
 
 
 def to_array(tensor: torch.Tensor) -> Array:
     """Shares the tensor's memory and strides."""
     if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(_BFLOAT16)
+        return tensor.detach().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
     return tensor.numpy(force=True)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
     """May share the array's memory."""
     array = np.require(array, requirements="W")  # torch has no read-only tensors.
-    if array.dtype == _BFLOAT16:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

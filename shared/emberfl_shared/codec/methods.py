@@ -8,12 +8,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from emberfl_shared.codec.header import Entry, Method
 from emberfl_shared.errors import BadBlobError
-from emberfl_shared.tensors import Array, is_float, raw_bytes
+from emberfl_shared.tensors import Array, finfo, is_float, raw_bytes
 
 BLOCK_VALUES = 1 << 16  # A block and its temporaries stay in the CPU's cache.
 _LEVELS = 127
@@ -151,13 +150,8 @@ def _float_difference(block: Array, base: Array) -> Array:
     return difference
 
 
-def _finfo(dtype: np.dtype[Any]) -> Any:
-    """Like np.finfo, which does not know bfloat16."""
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-
-
 def _largest(dtype: np.dtype[Any]) -> float:
-    return float(_finfo(dtype).max)
+    return float(finfo(dtype).max)
 
 
 def _peak(parts: Iterator[Array]) -> float:
@@ -179,7 +173,7 @@ def _scale(array: Array, base: Array) -> float:
     if not _LEVELS * float(np.finfo(working).tiny) <= peak < largest / 2:
         return 0.0
     # Only a step near the gap between the type's two largest values can round up to infinity.
-    may_overflow = peak > largest * float(_finfo(array.dtype).eps)
+    may_overflow = peak > largest * float(finfo(array.dtype).eps)
     if may_overflow and not _far_from_overflow(array):
         return 0.0
     return float(working(peak / _LEVELS))

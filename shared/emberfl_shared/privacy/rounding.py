@@ -10,13 +10,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from emberfl_shared.errors import EmberError
 from emberfl_shared.privacy.grid import Ranges, largest_value
 from emberfl_shared.privacy.sections import KeyStream, Vector, exact, integers
-from emberfl_shared.tensors import Array, Tensors, is_float, packed, raw_bytes
+from emberfl_shared.tensors import Array, Tensors, finfo, is_float, packed, raw_bytes
 from emberfl_shared.wire.layout import Layout, TensorSpec, sent
 from emberfl_shared.wire.masking import Scale, Section
 
@@ -135,7 +134,7 @@ def _change(tensor: Array, base: Array) -> tuple[Array, Array]:
         before[~finite] = 0
     change = np.subtract(after, before, out=before)
     blur = np.abs(after, out=after)
-    blur *= float(ml_dtypes.finfo(tensor.dtype).eps) / 2  # type: ignore[no-untyped-call]
+    blur *= float(finfo(tensor.dtype).eps) / 2
     return change, blur
 
 
