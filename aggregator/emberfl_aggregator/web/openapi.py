@@ -34,6 +34,7 @@ MEANINGS = {
 # By route, beyond those that follow from its parameters, its body and its caller.
 _PARTICULAR = {
     401: "enrol",
+    403: "swap_news get_peer_part put_peer_part",
     404: "certificate_authority submit_job",
     409: "enrol check_in put_checkpoint put_result create_upload append_to_upload create_token "
     "download_checkpoint revoke_token submit_job update_job roll_back_job steer_job close_round "
@@ -50,6 +51,7 @@ _PARTICULAR = {
 }
 _RAW_BODIES = {
     "upload_weights": "application/octet-stream",
+    "put_peer_part": "application/octet-stream",
     "put_answer_part": "application/octet-stream",
     "append_to_upload": TUS_CONTENT_TYPE,
 }
@@ -90,6 +92,8 @@ def _complete(operation: Schema, route: RouteContext, method: str) -> None:
         content = {"application/octet-stream": _BYTES}
         responses["200"]["content"] = content
         responses["206"] = {"description": "From the offset in `Range`", "content": content}
+    elif name == "get_peer_part":
+        responses["200"]["content"] = {"application/octet-stream": _BYTES}
     elif name in ("create_upload", "upload_offset"):
         del responses["201" if method == "post" else "200"]["content"]
     has_body = "requestBody" in operation

@@ -46,6 +46,7 @@ def detail(job: JobView) -> list[str]:
             *_by_device("Refused by", refusals, len(refusals)),
             *_by_device("Left out", *privacy.left_out_otherwise(job)),
             *_by_device("Doubt", job.doubts, len(job.doubts)),
+            *(("Peer", f"{name}: {state}") for name, state in job.peers.items()),
             ("Labels", job.labels_unchecked and f"unchecked: {job.labels_unchecked}"),
             *spending(job.spent),
             ("Devices", _participation(job.participation)),

@@ -88,6 +88,8 @@ class Inputs:
     models: Models
     scratch: Scratch
     hold: Callable[[Update], Update] = iter  # may keep a screened update for `close`
+    # Given a round's own mean and its samples. It may raise, to be asked again later.
+    with_peers: Callable[[Merged, int], Merged] = lambda merged, _: merged
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,8 @@ class Train(Kind):
         updates = [_contribution(inputs, layout, delivery) for delivery in deliveries]
         state = _merge_state(inputs)
         merged = merge(inputs.spec, layout, current, updates, state, inputs.scratch)
+        samples = sum(u.samples for n, u in enumerate(updates) if n not in merged.left_out)
+        merged = inputs.with_peers(merged, samples)
         merged, difference = sparse_model.rounded(inputs.spec, layout, current, state, merged)
         outcome, base = _saved(inputs, merged), inputs.base_model
         if difference and outcome.model and base and outcome.model != base:
@@ -89,7 +91,7 @@ class Train(Kind):
         if mean is None or not devices <= totals.samples <= devices * screening.MAX_SAMPLES:
             raise SpoiledSumError(f"its sum counts {totals.samples:,} samples on {devices} devices")
         merged = merge_sum(inputs.spec, layout, current, mean, _merge_state(inputs))
-        return _saved(inputs, merged, grid=totals.ranges(layout))
+        return _saved(inputs, inputs.with_peers(merged, totals.samples), grid=totals.ranges(layout))
 
 
 def _merge_state(inputs: Inputs) -> MergeState:

@@ -55,7 +55,7 @@ def merge(
     state: MergeState,
     scratch: Scratch,
 ) -> Merged:
-    left_out = _absurd(layout, current, contributions, state) if spec.guard else {}
+    left_out = absurd(layout, current, contributions, state) if spec.guard else {}
     kept = [update for n, update in enumerate(contributions) if n not in left_out]
     if not kept:
         return Merged(current, state, left_out)
@@ -85,7 +85,7 @@ def merge_sum(
     return Merged(model, MergeState(optimizer, norm), {})
 
 
-def _absurd(
+def absurd(
     layout: Layout, current: Tensors, contributions: Sequence[Contribution], state: MergeState
 ) -> dict[int, str]:
     norms = [update.summary.norm for update in contributions]

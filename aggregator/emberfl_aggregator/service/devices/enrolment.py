@@ -2,6 +2,7 @@
 
 from sqlmodel import col, delete, select, update
 
+from emberfl_aggregator.service.access import peers
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.devices import check_ins, device_actions, sites
 from emberfl_aggregator.service.refusals import ConflictError, UnauthenticatedError
@@ -44,13 +45,16 @@ def enrol(aggregator: Aggregator, enrolment: Enrolment) -> None:
             expected_by=tx.now + tx.heartbeats.silence_allowed(working=True),
         )
         sites.admit(tx.session, device, enrolment.site)
+        if enrolment.peer:
+            peers.admit(device)
         device = tx.session.merge(device)
         tx.session.flush()
         if namesake:
             _forget_predecessor(tx, device.name)
-        check_ins.set_offers(tx, device.name, enrolment.tasks)
+        check_ins.set_offers(tx, device.name, [] if enrolment.peer else enrolment.tasks)
         device_actions.set_labels(tx, device.name, token.labels)
-        story = f"{device.name} joined" + ", under the name of a revoked device" * bool(namesake)
+        story = f"{device.name} joined{' as a peer' * enrolment.peer}"
+        story += ", under the name of a revoked device" * bool(namesake)
         tx.tell("joined", story, device=device.name)
         _take_key(tx, device, enrolment.holder_key)
 

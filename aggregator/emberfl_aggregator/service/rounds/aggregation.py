@@ -28,6 +28,7 @@ from emberfl_aggregator.service.rounds import (
     budgets,
     deliveries,
     masked_rounds,
+    mixing,
     quarantine,
     round_driver,
     scores,
@@ -98,7 +99,7 @@ def _try_to_close(aggregator: Aggregator, row: RoundRow) -> None:
     try:
         with showing_store_faults(aggregator, row):
             _close(aggregator, row)
-    except (OSError, BadBlobError):
+    except (OSError, BadBlobError, mixing.WaitingError):
         pass  # Nothing is lost, and the next chores try again.
     except _LostUpdateError as lost:
         with _amending(aggregator, row) as (tx, _):
@@ -163,6 +164,7 @@ def _under_masks(aggregator: Aggregator, row: RoundRow) -> _Closing:
 
 
 def _close(aggregator: Aggregator, row: RoundRow) -> None:
+    mixing.make_passes(aggregator, row)
     made_from, outcome, pooled, loss, pair = (_under_masks if row.masking else _in_the_clear)(
         aggregator, row
     )

@@ -18,6 +18,7 @@ from emberfl_aggregator.service.rounds import (
     budgets,
     conditions,
     masked_rounds,
+    mixing,
     planning,
     quarantine,
     round_driver,
@@ -126,7 +127,8 @@ def inputs_of(aggregator: Aggregator, job: JobRow, row: RoundRow) -> Inputs:
     def scratch() -> BinaryIO:
         return tempfile.TemporaryFile(dir=aggregator.state)  # /tmp may be in memory.
 
-    return Inputs(queries.spec_of(job), job, row.base_model, aggregator.models, scratch)
+    inputs = Inputs(queries.spec_of(job), job, row.base_model, aggregator.models, scratch)
+    return replace(inputs, with_peers=partial(mixing.with_peers, aggregator, row))
 
 
 def accept_failure(

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import findings
 from emberfl_aggregator.service.models import promotions
-from emberfl_aggregator.service.rounds import aggregation, next_runs, round_driver
+from emberfl_aggregator.service.rounds import aggregation, mixing, next_runs, round_driver
 from emberfl_aggregator.service.transfers import bases
 from emberfl_aggregator.service.upkeep import garbage_collection
 
@@ -30,6 +30,8 @@ def sweep(aggregator: Aggregator, *, forgive: bool = False) -> None:
     forgive = forgive or aggregator.outage.turns_devices_away
     with aggregator.transaction() as tx:
         round_driver.sweep(tx, forgive=forgive)
+        if forgive:
+            mixing.forgive_outage(tx)
         next_runs.begin_due(tx)
         findings.end_unanswered(tx)
         if aggregator.database.is_shared and aggregator.averaging:

@@ -21,6 +21,7 @@ from emberfl_aggregator.service.rounds import (
 )
 from emberfl_aggregator.service.views import (
     model_views,
+    peer_views,
     privacy_views,
     publication_views,
     round_views,
@@ -161,6 +162,7 @@ def _view(progress: Progress, job: JobRow, after: int = 0, limit: int = 0) -> Jo
         left_out_count=lacking.total,
         unable=wanting,
         unable_count=wanting_count,
+        peers=peer_views.of_job(session, job),
         doubts=quarantine.doubts(session, job),
         labels_unchecked=quarantine.why_unchecked(session, job) if recent else None,
         advice=model_views.troubles_of(session, job)

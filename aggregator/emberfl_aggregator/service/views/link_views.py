@@ -7,6 +7,7 @@ from sqlmodel import Session, col, select
 from emberfl_aggregator.service.access import memberships
 from emberfl_aggregator.service.context import Aggregator, moment
 from emberfl_aggregator.service.devices import sites
+from emberfl_aggregator.service.views import peer_views
 from emberfl_aggregator.store.tables import DeviceRow
 from emberfl_shared.views.links import LinkView
 
@@ -14,7 +15,8 @@ from emberfl_shared.views.links import LinkView
 def links(aggregator: Aggregator) -> list[LinkView]:
     now = aggregator.outage.heard_until(aggregator.clock())
     with aggregator.database.read() as session:
-        return [*_upstream(session), *_sites(session, now), *_helpers(session, now)]
+        peers = peer_views.links(session, now)
+        return [*_upstream(session), *_sites(session, now), *peers, *_helpers(session, now)]
 
 
 def _upstream(session: Session) -> list[LinkView]:

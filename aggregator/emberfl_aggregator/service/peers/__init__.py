@@ -1,0 +1,1 @@
+"""The links between aggregators that are equals."""
