@@ -143,7 +143,7 @@ def test_a_collector_that_loses_its_turn_deletes_no_newer_model(server, monkeypa
     needed, calls = garbage_collection.needed_models, []
 
     @contextmanager
-    def out_of_turn():
+    def out_of_turn(**_):
         monkeypatch.setattr(aggregator.database, "write", write)
         with aggregator.database.read() as session:
             yield session

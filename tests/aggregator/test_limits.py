@@ -58,6 +58,23 @@ def test_one_check_in_that_breaks_does_not_fail_its_batch():
     assert (first, type(broken), last) == (1, ZeroDivisionError, 0.5)
 
 
+def test_a_batch_takes_first_those_that_cannot_wait_and_is_bounded_by_weight(monkeypatch):
+    monkeypatch.setattr(batching, "LARGEST_BATCH", 4)
+    batches = []
+
+    def serve(names):
+        batches.append("".join(names))
+        return names
+
+    async def ask_together():
+        ask = batching.Batcher(serve).ask
+        patient = [ask(name, can_wait=True, weight=2) for name in "abcd"]
+        return await asyncio.gather(*patient, ask("Y"), ask("Z"))
+
+    assert "".join(asyncio.run(ask_together())) == "abcdYZ"
+    assert batches == ["YZa", "bc", "d"]
+
+
 def test_an_upload_in_countless_crumbs_is_refused(server, monkeypatch):
     monkeypatch.setattr(uploads, "SPARE_SEGMENTS", 2)
     (device,) = server.join("a")

@@ -60,10 +60,10 @@ class Replica(Aggregator):
             self.replica = storm.token(4)
 
     @contextmanager
-    def transaction(self):
+    def transaction(self, **options):
         self.storm.interrupt()
         self._may_crash()
-        with super().transaction() as tx:
+        with super().transaction(**options) as tx:
             yield tx
             self._may_crash()
         self._may_crash()

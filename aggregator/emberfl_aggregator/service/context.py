@@ -106,8 +106,8 @@ class Aggregator:
         self.decoding = threading.Semaphore(2)  # Bounds memory when many updates land at once.
 
     @contextmanager
-    def transaction(self) -> Iterator[Transaction]:
-        with self._write() as session:
+    def transaction(self, *, urgent: bool = False) -> Iterator[Transaction]:
+        with self._write(urgent=urgent) as session:
             tx = Transaction(session, self.clock(), self.heartbeats, self.replica, self.models)
             yield tx
             session.add_all(tx.events)
@@ -121,10 +121,10 @@ class Aggregator:
             self.chores_due.set()
 
     @contextmanager
-    def _write(self) -> Iterator[Session]:
+    def _write(self, *, urgent: bool) -> Iterator[Session]:
         wrote = threading.Event()  # A transaction that changes nothing commits on a full disk too.
         try:
-            with self.database.write() as session:
+            with self.database.write(urgent=urgent) as session:
                 if self.outage.turns_devices_away:
                     hooks.listen(session, "after_flush", lambda *_: wrote.set())
                 yield session

@@ -1,9 +1,11 @@
 """Look-ups that several services share."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 
-from sqlalchemy import ColumnElement, or_
+from sqlalchemy import ColumnElement, String, bindparam, or_
 from sqlmodel import Session, and_, col, func, select, true
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -30,6 +32,14 @@ IS_UNDECIDED = col(AssignmentRow.state).in_(UNDECIDED)
 ITS_HOLDER = col(DeviceRow.name) == func.coalesce(AssignmentRow.helper, AssignmentRow.device)
 IS_LISTED = col(JobRow.spec)["only"].as_string().is_(None)
 IS_USABLE = ~col(DeviceRow.revoked) & ~col(DeviceRow.quarantined) & ~col(DeviceRow.drained)
+# Each batch of check-ins makes these, so they are built once.
+_NAMES = bindparam("names", expanding=True, type_=String)
+_DEVICES = select(DeviceRow).where(col(DeviceRow.name).in_(_NAMES))
+_OFFERS = select(OfferRow.device, OfferRow.task).where(col(OfferRow.device).in_(_NAMES))
+_IN_HAND = select(AssignmentRow).where(
+    (col(AssignmentRow.device).in_(_NAMES) & IS_UNDECIDED)
+    | (col(AssignmentRow.helper).in_(_NAMES) & IS_UNDECIDED)
+)
 
 
 def job_named(session: Session, name: str) -> JobRow:
@@ -48,8 +58,13 @@ def device_named(session: Session, name: str) -> DeviceRow:
 
 def spec_of(job: JobRow) -> JobSpec:
     """Its `rounds` is the number of the present run's last round."""
-    spec = JobSpec.model_validate(job.spec)
-    return spec if job.last_round is None else spec.model_copy(update={"rounds": job.last_round})
+    return _parsed_spec(json.dumps(job.spec), job.last_round)
+
+
+@lru_cache(maxsize=256)
+def _parsed_spec(text: str, last_round: int | None) -> JobSpec:
+    spec = JobSpec.model_validate(json.loads(text))
+    return spec if last_round is None else spec.model_copy(update={"rounds": last_round})
 
 
 def last_round_of(job: JobRow) -> int:
@@ -75,16 +90,14 @@ def still_open(assignment: AssignmentRow) -> AssignmentRow:
 
 
 def devices_named(session: Session, names: Iterable[str]) -> dict[str, DeviceRow]:
-    query = select(DeviceRow).where(col(DeviceRow.name).in_(list(names)))
-    return {device.name: device for device in session.exec(query)}
+    return {device.name: device for device in session.exec(_DEVICES, params={"names": list(names)})}
 
 
 def open_assignments(session: Session, devices: Iterable[str]) -> dict[str, list[AssignmentRow]]:
     """By the device that has them in hand, which may be a helper. Oldest first."""
     found: dict[str, list[AssignmentRow]] = {name: [] for name in devices}
-    own, lent = (col(AssignmentRow.device).in_(found), col(AssignmentRow.helper).in_(found))
-    query = select(AssignmentRow).where((own & IS_UNDECIDED) | (lent & IS_UNDECIDED))
-    for assignment in sorted(session.exec(query), key=lambda assignment: assignment.assigned_at):
+    in_hand = session.exec(_IN_HAND, params={"names": list(found)})
+    for assignment in sorted(in_hand, key=lambda assignment: assignment.assigned_at):
         if assignment.holder in found:
             found[assignment.holder].append(assignment)
     return found
@@ -231,8 +244,7 @@ def labels_of(session: Session, device: str) -> list[str]:
 def offers_of(session: Session, devices: Collection[str]) -> defaultdict[str, set[str]]:
     tasks = defaultdict(set)
     if devices:
-        offers = select(OfferRow.device, OfferRow.task).where(col(OfferRow.device).in_(devices))
-        for name, task in session.exec(offers):
+        for name, task in session.exec(_OFFERS, params={"names": list(devices)}):
             tasks[name].add(task)
     return tasks
 

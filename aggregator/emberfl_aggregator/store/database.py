@@ -4,13 +4,24 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import alembic.command
 import alembic.config
 import alembic.util
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Select,
+    bindparam,
+    create_engine,
+    event,
+    inspect,
+    select,
+)
 from sqlmodel import Session
 
 from emberfl_shared.errors import EmberError
@@ -20,7 +31,23 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 Wake = Callable[[Collection[str] | None], None]  # those devices, or with None all
 
 
-class _Transaction(Session):
+class _Session(Session):
+    def get(self, entity: Any, ident: Any, **options: Any) -> Any:
+        """SQLAlchemy's own builds its statement anew each time, which costs more than the query."""
+        values = ident if isinstance(ident, tuple) else (ident,)
+        if any(options.values()) or (entity, values, None) in self.identity_map:
+            return super().get(entity, ident, **options)
+        keys = {f"key{n}": value for n, value in enumerate(values)}
+        return self.scalars(_by_key(entity), keys).first()
+
+
+@cache
+def _by_key(entity: Any) -> Select[Any]:
+    key = enumerate(inspect(entity).primary_key)
+    return select(entity).where(*(column == bindparam(f"key{n}") for n, column in key))
+
+
+class _Transaction(_Session):
     """Holds on to its rows. A plain session lets them go, and fetches them again when asked."""
 
 
@@ -39,16 +66,19 @@ class Database:
         # One writer also rules out the race between a write and a WAL checkpoint that can
         # corrupt a database in SQLite before 3.51.3.
         self._writer = threading.Lock()
+        self._queue = threading.Lock()  # All but one of the ordinary writers wait here.
 
     @contextmanager
     def read(self) -> Iterator[Session]:
         """A snapshot."""
-        with Session(self._snapshots, autoflush=False) as session:
+        with _Session(self._snapshots, autoflush=False) as session:
             yield session
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
-        with self._writer, _Transaction(self.engine, expire_on_commit=False) as session:
+    def write(self, *, urgent: bool = False) -> Iterator[Session]:
+        """An urgent one waits only for the writer that is at work."""
+        queue = nullcontext() if urgent else self._queue
+        with queue, self._writer, _Transaction(self.engine, expire_on_commit=False) as session:
             self._exclude_replicas(session)
             yield session
             session.commit()

@@ -1,6 +1,7 @@
 """Gathers the requests that arrive while one is being served, and serves them together."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -9,8 +10,9 @@ from emberfl_aggregator.web.problems import DATABASE_AWAY
 
 AskedT = TypeVar("AskedT")
 AnswerT = TypeVar("AnswerT")
+_Asked = tuple[AskedT, int, asyncio.Future[AnswerT | Exception]]
 
-LARGEST_BATCH = 200
+LARGEST_BATCH = 100
 LONGEST_QUEUE = 2000
 # Under steady traffic a batch waits this long for company, as a transaction costs more than a row.
 LINGER_SECONDS = 0.02
@@ -21,32 +23,53 @@ class Batcher(Generic[AskedT, AnswerT]):
 
     def __init__(self, serve: Callable[[Sequence[AskedT]], Sequence[AnswerT | Exception]]) -> None:
         self._serve = serve
-        self._queue: list[tuple[AskedT, asyncio.Future[AnswerT | Exception]]] = []
+        self._pressing: deque[_Asked[AskedT, AnswerT]] = deque()
+        self._patient: deque[_Asked[AskedT, AnswerT]] = deque()
         self._worker: asyncio.Task[None] | None = None
+        self._is_due = False
+        self._lingering: asyncio.TimerHandle | None = None
 
-    async def ask(self, request: AskedT, *, can_wait: bool = False) -> AnswerT:
-        if len(self._queue) >= LONGEST_QUEUE:
+    async def ask(self, request: AskedT, *, can_wait: bool = False, weight: int = 1) -> AnswerT:
+        """One that can wait lets the others pass. `weight` is the room that it takes in a batch."""
+        if len(self._pressing) + len(self._patient) >= LONGEST_QUEUE:
             raise BusyError("the aggregator has too many requests waiting")
-        future: asyncio.Future[AnswerT | Exception] = asyncio.get_running_loop().create_future()
-        self._queue.append((request, future))
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work(LINGER_SECONDS * can_wait))
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[AnswerT | Exception] = loop.create_future()
+        (self._patient if can_wait else self._pressing).append((request, weight, future))
+        if not can_wait:
+            self._start()
+        elif self._lingering is None:
+            self._lingering = loop.call_later(LINGER_SECONDS, self._start)
         answer = await future
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    async def _work(self, linger: float) -> None:
-        await asyncio.sleep(linger)
-        while self._queue:
-            batch, self._queue = self._queue[:LARGEST_BATCH], self._queue[LARGEST_BATCH:]
-            # Not on the requests' threads, which a rush of updates can fill.
-            answers = await asyncio.to_thread(self._answers, [request for request, _ in batch])
-            for (_, future), answer in zip(batch, answers, strict=True):
-                if not future.cancelled():
-                    future.set_result(answer)
-            if self._queue and len(self._queue) < LARGEST_BATCH:
-                await asyncio.sleep(linger)
+    def _start(self) -> None:
+        if self._lingering:
+            self._lingering.cancel()
+            self._lingering = None
+        self._is_due = True
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+
+    async def _work(self) -> None:
+        while self._is_due:
+            if batch := self._take():
+                # Not on the requests' threads, which a rush of updates can fill.
+                answers = await asyncio.to_thread(self._answers, [asked[0] for asked in batch])
+                for (_, _, future), answer in zip(batch, answers, strict=True):
+                    if not future.cancelled():
+                        future.set_result(answer)
+
+    def _take(self) -> list[_Asked[AskedT, AnswerT]]:
+        batch, room = [], LARGEST_BATCH
+        for queue in (self._pressing, self._patient):
+            while queue and room > 0:
+                batch.append(queue.popleft())
+                room -= batch[-1][1]
+        self._is_due = bool(self._pressing or self._patient)
+        return batch
 
     def _answers(self, requests: Sequence[AskedT]) -> Sequence[AnswerT | Exception]:
         try:

@@ -23,6 +23,7 @@ from emberfl_aggregator.service.rounds import (
 from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
+    FleetRow,
     JobRow,
     OfferRow,
     ParticipantRow,
@@ -46,7 +47,7 @@ class Answer:
 
 
 def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | EmberError]:
-    with aggregator.transaction() as tx:
+    with aggregator.transaction(urgent=True) as tx:
         devices = queries.devices_named(tx.session, [call.device for call in calls])
         in_hand = queries.open_assignments(tx.session, devices)
         _fetch_ahead(tx, [assignment for held in in_hand.values() for assignment in held])
@@ -94,6 +95,7 @@ def _fetch_ahead(tx: Transaction, in_hand: Sequence[AssignmentRow]) -> None:
         names, jobs = {a.device for a in in_hand}, {a.job for a in in_hand}
         theirs = (col(ParticipantRow.device).in_(names), col(ParticipantRow.job).in_(jobs))
         tx.session.exec(select(ParticipantRow).where(*theirs)).all()
+        tx.session.get(FleetRow, FleetRow.ONLY)
     for assignment in in_hand:
         tx.session.get(JobRow, assignment.job)
         queries.round_of(tx.session, assignment)

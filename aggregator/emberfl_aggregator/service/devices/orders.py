@@ -20,6 +20,10 @@ from emberfl_shared.wire.protocol import Assignment, BaseRequest, Orders, Plan, 
 from emberfl_shared.wire.split import Handover
 
 MAX_BASES = 8
+_AT_WORK = select(JobRow).where(JobRow.state == "running", ~col(JobRow.resting))
+_SENDERS = select(AssignmentRow.device, AssignmentRow.id, JobRow.frozen).join(
+    JobRow, col(JobRow.base_sender) == AssignmentRow.id
+)
 
 
 def read(aggregator: Aggregator, names: Sequence[str]) -> list[Orders]:
@@ -32,8 +36,7 @@ def make(
     aggregator: Aggregator, session: Session, devices: Mapping[str, DeviceRow]
 ) -> dict[str, Orders]:
     now, in_hand = aggregator.clock(), queries.open_assignments(session, devices)
-    at_work = select(JobRow).where(JobRow.state == "running", ~col(JobRow.resting))
-    running = {job.name: job for job in session.exec(at_work)}
+    running = {job.name: job for job in session.exec(_AT_WORK)}
     running_tasks, promoted = {job.task for job in running.values()}, promotions.current(session)
     tasks = queries.offers_of(session, devices if running or promoted else ())
     labels = defaultdict(set)
@@ -41,12 +44,9 @@ def make(
         given = select(LabelRow.device, LabelRow.label).where(col(LabelRow.device).in_(devices))
         for name, label in session.exec(given):
             labels[name].add(label)
-    senders = select(AssignmentRow.device, AssignmentRow.id, JobRow.frozen).join(
-        JobRow, col(JobRow.base_sender) == AssignmentRow.id
-    )
     wanted_bases = {
         device: BaseRequest(assignment=assignment, sha256=sha256)
-        for device, assignment, sha256 in session.exec(senders)
+        for device, assignment, sha256 in session.exec(_SENDERS)
         if sha256
     }
     holds_keys = any(device.holder_key for device in devices.values())

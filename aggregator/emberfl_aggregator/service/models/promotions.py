@@ -46,6 +46,12 @@ TROUBLES = {
     "unwritable": "it cannot write promoted models to its models folder",
 }
 _STATE = col(PromotionRow.state)
+_IN_ORDER = (
+    select(PromotionRow)
+    .options(defer(PromotionRow.making))  # type: ignore[arg-type]  # It can be large.
+    .order_by(col(PromotionRow.name), col(PromotionRow.version))
+)
+_CURRENT = _IN_ORDER.where(_STATE.in_(SERVED))
 
 
 class Making(Message):
@@ -66,15 +72,12 @@ class Holders(NamedTuple):
 
 
 def where(session: Session, *conditions: ColumnElement[bool]) -> Sequence[PromotionRow]:
-    """By name, and then oldest first. `making` can be large, and is read on first use."""
-    query = select(PromotionRow).options(defer(PromotionRow.making))  # type: ignore[arg-type]
-    order = (col(PromotionRow.name), col(PromotionRow.version))
-    return session.exec(query.where(*conditions).order_by(*order)).all()
+    return session.exec(_IN_ORDER.where(*conditions)).all()
 
 
 def current(session: Session) -> Sequence[PromotionRow]:
     """With those on trial."""
-    return where(session, _STATE.in_(SERVED))
+    return session.exec(_CURRENT).all()
 
 
 def kept(session: Session) -> Sequence[PromotionRow]:

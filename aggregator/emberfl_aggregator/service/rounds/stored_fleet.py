@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 from sqlalchemy import ColumnElement
-from sqlmodel import case, col, false, select
+from sqlmodel import case, col, false, func, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions import schedule
@@ -43,11 +43,13 @@ class StoredFleet:
         if (roster := self._roster_for(kind)) is not None:
             return len(roster)
         job = self._job
-        names = set(queries.fleet_of(self._session, job, barred_too=kind.asks_everyone))
+        usable = queries.usable_by(job, barred_too=kind.asks_everyone)
         known = queries.eligible_for(job).join(ParticipantRow)
         in_model = known.where(ParticipantRow.job == job.name, ParticipantRow.counted > 0)
         allowed = in_model.where(queries.IS_USABLE, ~col(ParticipantRow.barred))
-        return len(names.union(self._session.exec(allowed)) - self._spent(kind))
+        names = usable.union(allowed).subquery()
+        unspent = select(func.count()).where(names.c.name.not_in(self._spent(kind)))
+        return self._session.exec(unspent).one()
 
     def work_seconds(self) -> list[float | None]:
         return liveness.work_seconds(self._session, self._job)

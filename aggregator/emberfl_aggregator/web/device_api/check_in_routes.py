@@ -16,6 +16,8 @@ from emberfl_shared.wire.trust import hash_secret
 
 router = APIRouter(tags=["device"])
 
+AT_WORK = 6  # Such a device costs as much as this many idle ones.
+
 
 class CheckInHandler:
     def __init__(self, aggregator: Aggregator, identifying: Batcher[str, str]) -> None:
@@ -40,14 +42,16 @@ class CheckInHandler:
                 return reply
             await waiter.wait(seconds)
         if may_change or (waiter.woken and not self._aggregator.stopping):
-            return _as_json(await self._orders.ask(device))
+            return _as_json(await self._orders.ask(device, weight=AT_WORK // 2))
         return reply
 
     async def _hear(self, call: check_ins.Call) -> tuple[bytes, float, bool]:
         """The reply, how long it may be held, and whether time alone can change it."""
         message, heartbeats = call.message, self._aggregator.heartbeats
         try:
-            answer = await self._check_ins.ask(call, can_wait=message.wait_seconds > 0)
+            answer = await self._check_ins.ask(
+                call, can_wait=message.wait_seconds > 0, weight=AT_WORK if message.progress else 1
+            )
         except UnauthenticatedError:
             self._names.pop(call.credential_sha256, None)
             raise
