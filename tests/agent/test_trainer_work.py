@@ -4,16 +4,17 @@ import errno
 import math
 import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
 import torch
 
-from emberfl_agent.storage.spool import WorkFolder
+from emberfl_agent.storage.spool import Spool, WorkFolder
 from emberfl_agent.trainer.control import Control
 from emberfl_agent.trainer.loading import load_task
 from emberfl_agent.trainer.serving import answer
-from emberfl_agent.trainer_messages import Packed, Stop, Stopped
+from emberfl_agent.trainer_messages import Packed, Saved, Started, Stop, Stopped
 from emberfl_shared import codec
 from emberfl_shared.errors import EmberError
 from tests.support.samples import write_samples
@@ -212,6 +213,36 @@ def test_a_download_is_unpacked_once(download):
     first = result_of(work)
     assert not packed.exists() and job.spool.model_path(work.assignment.model).exists()
     assert result_of(work).sha256 == first.sha256
+
+
+def test_steps_begin_while_the_model_is_written_and_checkpoints_wait_for_it(download, monkeypatch):
+    job, _, _, work = download
+    started, save, was_there = threading.Event(), Spool.save_model, []
+
+    def slowly(*arguments):
+        assert started.wait(60)
+        save(*arguments)
+
+    def hear(report, _):
+        if isinstance(report, Started | Saved):
+            was_there.append(job.spool.model_path(work.assignment.model).exists())
+            started.set()
+
+    monkeypatch.setattr(Spool, "save_model", slowly)
+    assert run(work, hear)[-1].result.sha256
+    assert was_there[:2] == [False, True]
+
+
+def test_no_room_for_the_model_is_a_full_disk_and_keeps_the_download(download, monkeypatch):
+    _, _, packed, work = download
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Spool, "save_model", full)
+        assert run(work)[-1].error == "disk_full"
+    assert packed.exists() and result_of(work).sha256
 
 
 @pytest.mark.parametrize("damage", ["packed", "other model", "base", "no base", "no packed"])

@@ -1,6 +1,7 @@
 """Reads the job's models from the spool, trusting nothing there."""
 
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,29 @@ from emberfl_shared.system.durable import read_chunks, sha256_of
 from emberfl_shared.tensors import Tensors, from_safetensors, safetensors_chunks
 from emberfl_shared.updates.downloads import unpacked
 
+_saving: list[Future[None]] = []
+
 
 def read_models(
     spool: Spool, downloads: Iterable[Packed], hashes: Iterable[str | None]
 ) -> list[Tensors]:
-    fresh = {packed.sha256: _unpack(spool, packed) for packed in downloads}
-    return [fresh.get(sha256 or "") or _read(spool, sha256) for sha256 in hashes]
+    """What it unpacks is written to the spool while the caller goes on: see `finish_saving`."""
+    finish_saving()
+    fresh: dict[str | None, Tensors] = {}
+    for packed in downloads:
+        if (tensors := _unpack(spool, packed)) is not None:
+            fresh[packed.sha256] = tensors
+    return [fresh[sha256] if sha256 in fresh else _read(spool, sha256) for sha256 in hashes]
+
+
+def finish_saving() -> None:
+    """Returns once the unpacked model is durable, or raises why it is not."""
+    if _saving:
+        _saving.pop().result()
 
 
 def _unpack(spool: Spool, packed: Packed) -> Tensors | None:
+    finish_saving()
     path = spool.packed_path(packed.sha256, packed.base)
     if not path.exists():  # Earlier work may have unpacked it.
         return None
@@ -35,8 +50,14 @@ def _unpack(spool: Spool, packed: Packed) -> Tensors | None:
         damage = _damaged(path, str(error))
         _read(spool, packed.base)  # which drops the base, if that is to blame
         raise damage from error
-    spool.save_model(packed.sha256, safetensors_chunks(tensors))
-    path.unlink(missing_ok=True)
+
+    def save() -> None:
+        spool.save_model(packed.sha256, safetensors_chunks(tensors))
+        path.unlink(missing_ok=True)
+
+    writer = ThreadPoolExecutor(1)
+    _saving.append(writer.submit(save))
+    writer.shutdown(wait=False)
     return tensors
 
 

@@ -9,6 +9,7 @@ from emberfl_agent.storage.spool import WorkFolder
 from emberfl_agent.trainer.checkpoints import Checkpoint, CheckpointFormat
 from emberfl_agent.trainer.failures import WorkError, detail_of, kind_of
 from emberfl_agent.trainer.loop import StepLoop
+from emberfl_agent.trainer.models import finish_saving
 from emberfl_agent.trainer_messages import Report, Saved, SaveFailed
 from emberfl_shared.updates.catalog import COMPRESSIONS
 from emberfl_shared.wire.confusion import Confusion
@@ -52,6 +53,7 @@ class Saver:
             self._writing.result()
 
     def _write_if_intact(self, check: Callable[[], None], write: Callable[[], None]) -> None:
+        finish_saving()  # A checkpoint is of no use without its model.
         try:
             if not self.checks_between_steps:
                 check()

@@ -13,6 +13,7 @@ from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.control import Control
 from emberfl_agent.trainer.failures import WorkError, kind_of
 from emberfl_agent.trainer.loading import digest_of, load_task
+from emberfl_agent.trainer.models import finish_saving
 from emberfl_agent.trainer.placement import CPU
 from emberfl_agent.trainer_messages import Report, Work
 from emberfl_shared.wire.protocol import Result
@@ -48,10 +49,13 @@ def _attempt(
     kind = work.assignment.kind
     wanted = work.accelerator if KINDS[kind].uses_gpu else "cpu"
     with chosen_device(wanted, send, exact=exact) as device:
-        attempt = Attempt(work, control, send, device, inexact=not exact and device is not CPU)
-        if work.seal_to:
-            return packing.pack(attempt, work.seal_to)
-        result = masking.guarded(_RUNS[kind], attempt)
+        try:
+            attempt = Attempt(work, control, send, device, inexact=not exact and device is not CPU)
+            if work.seal_to:
+                return packing.pack(attempt, work.seal_to)
+            result = masking.guarded(_RUNS[kind], attempt)
+        finally:
+            finish_saving()
     attempt.folder.save_result(result)
     return result
 
