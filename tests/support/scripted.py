@@ -18,6 +18,7 @@ from emberfl_aggregator.service.context import Aggregator, Heartbeats
 from emberfl_aggregator.service.upkeep import background
 from emberfl_aggregator.store.stores import Stores, StoreUrls
 from emberfl_aggregator.web.app import create_app
+from emberfl_aggregator.web.middleware.limits import MAX_BODY_BYTES
 from emberfl_shared import codec
 from emberfl_shared.tensors import from_safetensors
 from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION, Orders
@@ -205,7 +206,8 @@ class ScriptedDevice:
         sha256 = hashlib.sha256(content).hexdigest()
         created = ok(self.begin_upload(assignment, sha256, len(content), more))
         offset = int(created.headers["upload-offset"])
-        ok(self.patch(assignment, sha256, offset, content[offset:]))
+        for at in range(offset, max(len(content), offset + 1), MAX_BODY_BYTES):
+            ok(self.patch(assignment, sha256, at, content[at : at + MAX_BODY_BYTES]))
         return sha256
 
     def base(self, assignment):
