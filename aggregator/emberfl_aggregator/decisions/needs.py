@@ -9,9 +9,12 @@ from emberfl_shared.wire.capabilities import (
     FIRST_RECIPE_KEYS,
     LASTING_STORAGE,
     LATER_PARAMS,
+    SITE,
     Capabilities,
 )
 from emberfl_shared.wire.rival import SCORES_RIVAL
+
+MASKS = "masks"  # No agent says this. All that know [privacy] have it, but for sites.
 
 
 def needs_of(spec: JobSpec, of_its_task: Iterable[str] = ()) -> frozenset[str]:
@@ -24,6 +27,7 @@ def needs_of(spec: JobSpec, of_its_task: Iterable[str] = ()) -> frozenset[str]:
         | ({f"params.{spec.task}.{key}" for key in spec.params} & LATER_PARAMS)
         | ({EXTRA_DP, LASTING_STORAGE} if spec.privacy.epsilon else set())
         | ({SCORES_RIVAL} if spec.is_gated else set())
+        | ({MASKS} if spec.masked else set())
     )
 
 
@@ -32,6 +36,12 @@ def shortfall(task: str, needs: Iterable[str], agent: Capabilities | None) -> st
     if agent is None:
         return None
     lacking = set(needs).difference(agent.can)
+    if MASKS in lacking and SITE in agent.can:
+        return (
+            "it is a site, which would see its devices' updates, and secure_aggregation forbids "
+            "that; join them here directly, or run the job at the site"
+        )
+    lacking.discard(MASKS)
     extras = [*agent.missing_extras.get(task, ()), *["dp"] * (EXTRA_DP in lacking)]
     wants = [extras_named(extras)] if extras else []
     if newer := sorted(lacking - {EXTRA_DP, LASTING_STORAGE}):

@@ -58,9 +58,13 @@ def pooled(evaluations: Sequence[Evaluation], kind: Kind) -> dict[str, float]:
 
 
 def pool_confusion(evaluations: Iterable[Evaluation]) -> Confusion:
+    return add_confusions(evaluation.confusion or [] for evaluation in evaluations)
+
+
+def add_confusions(confusions: Iterable[Confusion]) -> Confusion:
     cells: Counter[tuple[int, int]] = Counter()
-    for evaluation in evaluations:
-        for true, predicted, count in evaluation.confusion or ():
+    for confusion in confusions:
+        for true, predicted, count in confusion:
             cells[true, predicted] += count
     return [(*cell, count) for cell, count in sorted(cells.items())]
 
@@ -81,11 +85,11 @@ def _of_confusion(cells: Confusion) -> dict[str, float]:
 
 
 def _of_errors(devices: Sequence[Sequence[Errors]]) -> dict[str, float]:
-    columns = [pool_errors(column) for column in _columns(devices)]
+    outputs = [pool_errors(column) for column in columns(devices)]
     return {
-        "rmse": _mean([math.sqrt(column.squared / column.count) for column in columns]),
-        "mae": _mean([column.absolute / column.count for column in columns]),
-        "r2": _mean([_r2(column) for column in columns]),
+        "rmse": _mean([math.sqrt(column.squared / column.count) for column in outputs]),
+        "mae": _mean([column.absolute / column.count for column in outputs]),
+        "r2": _mean([_r2(column) for column in outputs]),
     }
 
 
@@ -98,11 +102,11 @@ def _r2(sums: Errors) -> float:
 
 
 def _of_histograms(devices: Sequence[Sequence[Histograms]]) -> dict[str, float]:
-    areas = [area for column in _columns(devices) if (area := _auc(column)) is not None]
+    areas = [area for column in columns(devices) if (area := auc(column)) is not None]
     return {"auc": _mean(areas)} if areas else {}
 
 
-def _auc(parts: Sequence[Histograms]) -> float | None:
+def auc(parts: Sequence[Histograms]) -> float | None:
     """Two scores whose bins overlap count as a tie."""
     if len(parts) == 1:
         return parts[0].auc
@@ -123,11 +127,11 @@ def _share_above(upper: list[Bin], lower: list[Bin]) -> float:
     return min(1.0, float((counts * beaten).sum() / counts.sum()))
 
 
-def _columns(devices: Sequence[Sequence[ColumnT]]) -> list[Sequence[ColumnT]]:
+def columns(devices: Sequence[Sequence[ColumnT]]) -> list[Sequence[ColumnT]]:
     """Each output's parts. Sequences of several lengths are all one output."""
-    if len({len(columns) for columns in devices}) == 1:
+    if len({len(own) for own in devices}) == 1:
         return list(zip(*devices, strict=True))
-    return [[column for columns in devices for column in columns]]
+    return [[column for own in devices for column in own]]
 
 
 def _mean(values: Sequence[float]) -> float:

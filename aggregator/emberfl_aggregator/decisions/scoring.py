@@ -34,9 +34,9 @@ def score(number: int, evaluations: Mapping[str, Evaluation], fleet: Iterable[st
     is_whole = len(summed) == len(reports)
     # What one device finds to be no mean is none on the others, whose samples did not show it.
     no_means = {n for e in reports.values() for n, why in e.withheld.items() if why == "no_mean"}
-    means = _means(list(reports.values()), no_means)
+    averaged = means(list(reports.values()), no_means)
     exact = pooling.pooled(list(summed.values()), kind) if kind and is_whole else {}
-    metrics = exact | means
+    metrics = exact | averaged
 
     expected = pooling.METRICS[kind] if kind else ()
     told = {name for e in reports.values() for name in (*e.metrics, *e.withheld)}
@@ -46,33 +46,45 @@ def score(number: int, evaluations: Mapping[str, Evaluation], fleet: Iterable[st
         figures = {n: v for n, v in report.metrics.items() if n not in no_means}
         if kind and device in summed:
             sums = pooling.pooled([report], kind)
-            figures = sums | {n: v for n, v in figures.items() if n in means or n not in expected}
+            figures = sums | {
+                n: v for n, v in figures.items() if n in averaged or n not in expected
+            }
         own[device] = {name: figures[name] for name in names if name in figures}
 
     lacking = [name for name in names if name not in metrics and not (kind and name == PREDICTIONS)]
     metric, ranked = _ranked(own)
     confusion = pooling.pool_confusion(summed.values()) if kind == "classes" and is_whole else []
-    missing = sorted(set(fleet) - reports.keys())
+    missing, missing_count = unscored(reports, fleet)
     return Scores(
         round=number,
         samples=sum(report.samples for report in reports.values()),
         metrics={name: metrics[name] for name in names if name in metrics},
         withheld={name: _why(name, reports, own, name in expected, is_whole) for name in lacking},
         devices={
-            name: DeviceScore(samples=reports[name].samples, metrics=own[name])
+            name: DeviceScore(
+                samples=reports[name].samples, metrics=own[name], devices=reports[name].devices
+            )
             for name in sorted(ranked[:MAX_DEVICES])
         },
-        device_count=len(reports),
+        device_count=sum(report.devices for report in reports.values()),
         worst=(
             WorstSite(device=ranked[0], metric=metric, value=own[ranked[0]][metric])
             if metric
             else None
         ),
         missing=missing[:MAX_DEVICES],
-        missing_count=len(missing),
+        missing_count=missing_count,
         confusion=_fullest(confusion) or None,
         confusion_cells=len(confusion),
     )
+
+
+def unscored(evaluations: Mapping[str, Evaluation], fleet: Iterable[str]) -> tuple[list[str], int]:
+    """Names, and how many there are. A site's device goes by `SITE/DEVICE`."""
+    own = set(fleet) - evaluations.keys()
+    sites = {name: e.site for name, e in evaluations.items() if e.site}
+    below = (f"{name}/{device}" for name, site in sites.items() for device in site.missing)
+    return sorted([*own, *below]), len(own) + sum(site.missing_count for site in sites.values())
 
 
 def score_sum(
@@ -93,14 +105,14 @@ def without_devices(scores: Scores) -> Scores:
     return scores.model_copy(update={"metrics": metrics, "devices": {}, "worst": None})
 
 
-def _means(reports: Sequence[Evaluation], no_means: set[str]) -> dict[str, float]:
+def means(reports: Sequence[Evaluation], no_means: set[str]) -> dict[str, float]:
     total = sum(report.samples for report in reports)
-    means = {
+    found = {
         name: sum(report.metrics[name] * (report.samples / total) for report in reports)
         for name in sorted(reports[0].metrics.keys() - no_means if reports else ())
         if all(name in report.metrics for report in reports)
     }
-    return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+    return {name: mean for name, mean in found.items() if math.isfinite(mean)}
 
 
 def _ranked(own: Mapping[str, Mapping[str, float]]) -> tuple[str | None, list[str]]:

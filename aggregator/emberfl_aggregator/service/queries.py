@@ -10,7 +10,7 @@ from sqlmodel import Session, and_, col, func, select, true
 from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions.kinds import KINDS
-from emberfl_aggregator.decisions.needs import needs_of
+from emberfl_aggregator.decisions.needs import MASKS, needs_of
 from emberfl_aggregator.decisions.rounds import UNDECIDED
 from emberfl_aggregator.service.refusals import NotFoundError, OverError
 from emberfl_aggregator.store.tables import (
@@ -25,7 +25,7 @@ from emberfl_aggregator.store.tables import (
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.settings_file import suggest
 from emberfl_shared.views import ENDED
-from emberfl_shared.wire.capabilities import FIRST_RELEASE, Capabilities
+from emberfl_shared.wire.capabilities import FIRST_RELEASE, SITE, Capabilities
 from emberfl_shared.wire.protocol import TaskCode
 
 IS_UNDECIDED = col(AssignmentRow.state).in_(UNDECIDED)
@@ -196,12 +196,13 @@ def capabilities_of(device: DeviceRow) -> Capabilities | None:
 def is_able(spec: JobSpec, task_needs: Iterable[str] = ()) -> ColumnElement[bool]:
     """Whether `needs.shortfall` finds none."""
     needs = needs_of(spec, task_needs)
-    pattern = f"%{packed(needs, '%')}%".replace("_", "/_")
+    pattern = f"%{packed(needs - {MASKS}, '%')}%".replace("_", "/_")
     lacks_no_extra = col(DeviceRow.missing_extras)[spec.task].as_string().is_(None)
     can = col(DeviceRow.can)
     # Most jobs ask for nothing new, and a flag then spares matching the text of each device.
     surely = ~col(DeviceRow.limited) if needs.issubset(FIRST_RELEASE.can) else can.is_(None)
-    return or_(surely, can.like(pattern, escape="/") & lacks_no_extra)
+    keeps_masks = ~can.contains(packed([SITE])) if MASKS in needs else true()
+    return or_(surely, can.like(pattern, escape="/") & lacks_no_extra & keeps_masks)
 
 
 def has_its_code(job: JobRow) -> ColumnElement[bool]:

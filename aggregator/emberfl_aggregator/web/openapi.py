@@ -39,9 +39,9 @@ _PARTICULAR = {
     409: "enrol check_in put_checkpoint put_result create_upload append_to_upload create_token "
     "download_checkpoint revoke_token submit_job update_job roll_back_job steer_job close_round "
     "extend_round steer_device promote_model steer_model put_answer put_answer_part "
-    "put_handover download_parcel hand_in_base delete_job publish_task",
+    "put_handover download_parcel hand_in_base delete_job publish_task report_site get_briefing",
     410: "put_checkpoint put_progress put_result create_upload upload_offset append_to_upload "
-    "download_model download_checkpoint hand_in_base put_handover download_parcel",
+    "download_model download_checkpoint hand_in_base get_briefing put_handover download_parcel",
     412: "create_upload upload_offset append_to_upload",
     413: "create_upload",
     415: "append_to_upload",

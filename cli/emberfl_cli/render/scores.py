@@ -42,7 +42,7 @@ def _by_device(scores: Scores) -> list[str]:
         return []
     fleet = row(Tinted("(fleet)", "bold"), scores.samples, scores.metrics)
     lines = table(("DEVICE", "SAMPLES", *(_short(n).upper() for n in names)), [fleet, *rows])
-    if (more := scores.device_count - len(shown)) > 0:
+    if (more := scores.device_count - sum(scores.devices[name].devices for name in shown)) > 0:
         lines.append(f"and {more:,} more; see --json")
     return section(lines, "Scores by device" + ", the worst first" * bool(scores.worst))
 

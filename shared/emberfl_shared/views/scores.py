@@ -14,6 +14,7 @@ RANKING = {"accuracy": 1, "auc": 1, "rmse": -1, "mae": -1, "loss": -1}
 class DeviceScore(Message):
     samples: int
     metrics: dict[str, float]
+    devices: int = Field(1, exclude_if=lambda count: count == 1)  # that a site's score rests on
 
 
 class WorstSite(Message):

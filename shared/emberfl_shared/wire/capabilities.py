@@ -22,6 +22,7 @@ LATER_PARAMS = frozenset({"params.images.levels", "params.table.decimal"})
 TASK_HOOKS = ("context", "local_tensors", "sample_weights", "train_step")
 EXTRA_DP = "extra.dp"  # An agent says this only while that extra is installed.
 LASTING_STORAGE = "storage.lasting"  # Only a device whose job state outlives a cut says this.
+SITE = "site"  # It is an aggregator, and speaks for its own devices.
 
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,64}$")]
 Extras = Annotated[list[Name], Field(min_length=1, max_length=10)]

@@ -1,17 +1,19 @@
 """What a device reports of a model's quality on its own validation data."""
 
+import math
 from collections.abc import Iterable
 from functools import reduce
 from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from emberfl_shared.fields import Label, Meanings, Message, Open
+from emberfl_shared.fields import Count, Label, Meanings, Message, Open
 from emberfl_shared.wire.confusion import MAX_CELLS, Confusion
 
 MAX_METRICS = 50
 MAX_COLUMNS = 256  # classes or outputs that have a histogram or sums of their own
 MAX_BINS = 60_000  # in all of a device's histograms of one kind
+MOST_NAMED = 100  # of a site's devices that were not scored
 
 CLASS_METRICS = ("accuracy", "f1", "precision", "recall", "auc")
 NUMBER_METRICS = ("rmse", "mae", "r2")
@@ -54,6 +56,8 @@ REASONS: Meanings[Reason] = Meanings(
 Metrics = Annotated[dict[Label, float], Field(max_length=MAX_METRICS)]
 Many = Annotated[int, Field(ge=1, le=10**15)]
 Sum = Annotated[float, Field(ge=0)]
+# Of a device below a site, after the names of any sites in between.
+MemberName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]*$", max_length=1000)]
 Bin = tuple[float, float, Many]  # So many scores lie between these two, both included.
 
 
@@ -78,6 +82,14 @@ class Errors(Message):
 Columns = Annotated[list[Histograms], Field(min_length=1, max_length=MAX_COLUMNS)]
 
 
+class SiteShare(Message):
+    """The devices that a site's evaluation rests on."""
+
+    devices: Annotated[int, Field(ge=1, le=10**6)]
+    missing: Annotated[list[MemberName], Field(max_length=MOST_NAMED)] = Field(default_factory=list)
+    missing_count: Count = 0
+
+
 class Evaluation(Message):
     """Scores that are shaped like their targets may be read in several ways.
 
@@ -93,6 +105,11 @@ class Evaluation(Message):
     class_scores: Columns | None = None  # with it: probabilities; of two classes, the second's
     label_scores: Columns | None = None  # if each score has a target of 0 or 1
     errors: Annotated[list[Errors], Field(min_length=1, max_length=MAX_COLUMNS)] | None = None
+    site: SiteShare | None = Field(None, exclude_if=lambda share: share is None)
+
+    @property
+    def devices(self) -> int:
+        return self.site.devices if self.site else 1
 
     @model_validator(mode="after")
     def _has_sound_bins(self) -> "Evaluation":
@@ -101,6 +118,11 @@ class Evaluation(Message):
             if len(bins) > MAX_BINS or any(low > high for low, high, _ in bins):
                 raise ValueError(f"histograms have at most {MAX_BINS:,} bins, each low to high")
         return self
+
+
+def bin_depth(columns: int) -> int:
+    """A histogram has at most about twice as many bins. Classes' errors average out."""
+    return max(48, round(320 / math.sqrt(columns)))
 
 
 def pool_errors(parts: Iterable[Errors]) -> Errors:

@@ -51,22 +51,23 @@ class DataReport(Message):
     surveys: Count = 0  # devices whose columns are whatever their files hold
     columns: list[ColumnSums] = Field(default_factory=list)
 
-    def fault(self) -> str | None:
-        """In what one device has sent."""
-        if self.devices != 1 or len(self.columns) > MAX_COLUMNS:
+    def fault(self, devices: int = 1) -> str | None:
+        """In what one device has sent, or a site for so many."""
+        if self.devices != devices or len(self.columns) > MAX_COLUMNS:
             return f"a report is one device's, and has at most {MAX_COLUMNS} columns"
-        if sum(len(column.labels) for column in self.columns) > MAX_LABELS:
+        if sum(len(column.labels) for column in self.columns) > MAX_LABELS * devices:
             return f"it names over {MAX_LABELS:,} labels"
-        widths = {column.name: column.width for column in self.columns}
-        whole = ((name, w, place) for name, w in sorted(widths.items()) for place in range(w or 1))
+        shapes = {(column.name, column.width) for column in self.columns}
+        widths = sorted(shapes if devices > 1 else dict(shapes).items())  # Devices may differ.
+        whole = ((name, w, place) for name, w in widths for place in range(w or 1))
         given = sorted((column.name, column.width, column.place) for column in self.columns)
         if any(one != other for one, other in zip_longest(given, whole)):
             return "it has a column twice, or a part of a vector"
         for column in self.columns:
             if not (
-                len(column.bins) <= MAX_BINS
-                and column.devices == 1
-                and column.present in (column.numbers, column.labelled)
+                len(column.bins) <= MAX_BINS * devices
+                and 1 <= column.devices <= devices
+                and (column.present in (column.numbers, column.labelled) or devices > 1)
                 and max(column.numbers, column.labelled) <= column.present < 1 << _COUNT_BITS
                 and sum(count for *_, count in column.bins) <= column.numbers
                 and sum(column.labels.values()) <= column.labelled

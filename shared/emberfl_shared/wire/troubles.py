@@ -43,6 +43,8 @@ ErrorKind = Literal[
     "private_task",
     "report_withheld",
     "reproducible_refused",
+    "site_refuses",
+    "site_unable",
     "spool_unusable",
     "task_error",
     "task_version",
@@ -124,6 +126,10 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
         "or ask its owner to lower min_samples"
     ),
     reproducible_refused="its owner refuses reproducible jobs; submit one without that setting",
+    site_refuses=(
+        "the site has a job of its own under that name, or its operator has cancelled the job there"
+    ),
+    site_unable="none of the site's devices can do the job; emberfl job show at the site says why",
     spool_unusable="it cannot read or write its spool; the card may have turned read-only",
     transfer_refused="a transfer was refused, perhaps as too large; see the device's log",
     task_error="the task raised an error; the traceback is in the device's log",
@@ -147,6 +153,7 @@ PauseKind = Literal[
     "off_mains",
     "outside_hours",
     "power_unknown",
+    "site_dark",
     "too_hot",
     "under_voltage",
 ]
@@ -158,6 +165,7 @@ PAUSE_MEANINGS: Meanings[PauseKind] = Meanings(
     off_mains="it trains only on mains power",
     outside_hours="it is outside the hours that its owner has set",
     power_unknown="it trains only on mains power, and no sensor says whether it has that",
+    site_dark="none of the site's devices is online",
     too_hot="it is too hot",
     under_voltage="its supply's voltage is too low",
 )

@@ -1,13 +1,12 @@
 """Gathers one class's scores in bounded memory, and bins them so that AUC can be pooled."""
 
-import math
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from emberfl_shared.wire.evaluation import Bin, Histograms
+from emberfl_shared.wire.evaluation import Bin, Histograms, bin_depth
 
 Floats = NDArray[np.float64]
 
@@ -58,7 +57,7 @@ class Column:
 
 
 def histograms(columns: Sequence[Column]) -> list[Histograms]:
-    depth = max(48, round(320 / math.sqrt(len(columns))))  # Classes' errors average out.
+    depth = bin_depth(len(columns))
     return [
         Histograms(
             positive=_bins(column.positive, column.negative, depth),

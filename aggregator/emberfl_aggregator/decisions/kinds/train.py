@@ -131,6 +131,7 @@ def _contribution(inputs: Inputs, layout: Layout, delivery: Delivery) -> Contrib
     recipe = inputs.spec.recipe()
     return Contribution(
         samples=delivery.result.samples,
+        devices=delivery.result.devices,
         staleness=delivery.staleness,
         summary=delivery.summary,
         base=base,

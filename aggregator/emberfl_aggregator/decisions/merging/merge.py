@@ -30,6 +30,7 @@ class Contribution:
     summary: Summary
     base: Callable[[], Tensors]  # the model that it was made from
     tensors: Callable[[], Update]
+    devices: int = 1  # that a site's update is the mean of
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,8 @@ def _size(model: Tensors, names: Iterable[str]) -> float:
 
 def _weight(spec: JobSpec, update: Contribution) -> float:
     """Lateness lowers an update's share and not the step, or a round of late ones would crawl."""
-    return (update.samples if spec.weighting == "samples" else 1) / math.sqrt(1 + update.staleness)
+    share = update.samples if spec.weighting == "samples" else update.devices
+    return share / math.sqrt(1 + update.staleness)
 
 
 def _adjusted(

@@ -53,8 +53,11 @@ def how_to_build(aggregator: Aggregator, device: str, sha256: str) -> Assignment
     """The work that made the first model of a job with this base."""
     with aggregator.database.read() as session:
         job = _job_with(session, device, sha256)
-        first = select(AssignmentRow).where(AssignmentRow.job == job.name, AssignmentRow.round == 0)
-        return orders.describe(session, session.exec(first.limit(1)).one(), [], aggregator.clock())
+        # At a site another may have made it, and any later work says as much.
+        work = select(AssignmentRow).where(AssignmentRow.job == job.name, AssignmentRow.round >= 0)
+        if not (first := session.exec(work.order_by(col(AssignmentRow.round)).limit(1)).first()):
+            raise NotFoundError("no device here has worked for a job with these frozen tensors")
+        return orders.describe(session, first, [], aggregator.clock())
 
 
 def _job_with(session: Session, device: str, sha256: str) -> JobRow:

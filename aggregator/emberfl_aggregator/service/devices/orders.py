@@ -103,7 +103,7 @@ def describe(
     checkpoint = None
     if assignment.checkpoint:
         checkpoint = RemoteCheckpoint(step=assignment.checkpoint_step, sha256=assignment.checkpoint)
-    return Assignment(
+    described = Assignment(
         id=assignment.id,
         kind="evaluate" if assignment.scores_only else row.kind,
         job=job.name,
@@ -135,3 +135,4 @@ def describe(
         rival_local=rival_local,
         handover=Handover(**assignment.handover) if assignment.handover else None,
     )
+    return described.model_copy(update=row.upstream) if row.upstream else described

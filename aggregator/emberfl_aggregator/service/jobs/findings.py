@@ -14,6 +14,7 @@ from emberfl_shared.views.findings import Findings, FleetData
 from emberfl_shared.views.scores import MAX_DEVICES
 
 _NOTHING_TO_SCORE = "it has no validation data, no trained local tensors, or no budget left"
+_BELOW = "its site has no score from it"
 
 
 def show(aggregator: Aggregator, name: str) -> Findings:
@@ -26,7 +27,7 @@ def show(aggregator: Aggregator, name: str) -> Findings:
         missing = _missing(session, job, row, now) if row and row.closed_at else {}
         if evaluates and job.state == "finished":
             unscored = evaluation.missing if evaluation else session.exec(queries.eligible_for(job))
-            missing = dict.fromkeys(unscored, _NOTHING_TO_SCORE) | missing
+            missing = {n: _BELOW if "/" in n else _NOTHING_TO_SCORE for n in unscored} | missing
         summary = None if evaluates else job.data_summary
         waiting = latest.trouble or latest.reason
         return Findings(

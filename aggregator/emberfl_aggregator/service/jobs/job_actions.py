@@ -19,6 +19,7 @@ from emberfl_aggregator.service.rounds import (
     round_clock,
     round_driver,
     runs,
+    site_rounds,
     task_versions,
     unable,
 )
@@ -86,6 +87,7 @@ def resume(aggregator: Aggregator, actor: Actor, name: str) -> None:
     with act(aggregator, actor, on_job(name), "job_resumed", f"job {name} was resumed") as tx:
         job = queries.job_named(tx.session, name)
         if job.state == "failed":
+            site_rounds.require_own(job)
             _revive(tx, job)
         else:
             _unended(tx, name, unless="running").state = "running"
@@ -101,8 +103,7 @@ def cancel(aggregator: Aggregator, actor: Actor, name: str) -> None:
     with act(aggregator, actor, on_job(name), "job_cancelled", story) as tx:
         job = _unended(tx, name, unless="cancelled")
         job.state, job.collected, tx.chores = "cancelled", False, True
-        if not job.resting:
-            round_driver.drop(tx, queries.latest_round(tx.session, name), "the job was cancelled")
+        round_driver.stop(tx, job, "the job was cancelled")
         job.resting = False
 
 
@@ -117,6 +118,7 @@ def update(aggregator: Aggregator, actor: Actor, name: str, wanted: JobChange) -
     story = f"job {name} was changed: {listed}"
     with act(aggregator, actor, on_job(name), "job_updated", story, listed) as tx:
         job = queries.job_named(tx.session, name)
+        site_rounds.require_own(job)
         if job.state != "finished" or job.spec.get("only"):
             _unended(tx, name)
         job_changes.apply(tx, job, changes)
@@ -133,7 +135,9 @@ def roll_back(aggregator: Aggregator, actor: Actor, name: str, number: int) -> N
     )
     with act(aggregator, actor, subject, "job_rolled_back", story, number) as tx:
         job = queries.job_named(tx.session, name)
+        site_rounds.require_own(job)
         row = queries.latest_round(tx.session, name)
+        job.peering = None  # Peers are no longer offered the model that it drops.
         if job.resting:
             runs.start_next_from(job, model_files.kept_model(tx.session, job, number)[1], number)
             job.gate = None  # That holds whatever is promoted.
@@ -233,6 +237,8 @@ def _already_submitted(session: Session, spec: JobSpec) -> bool:
         return False
     if job.deleted:
         raise ConflictError(f"the earlier job {spec.name!r} is still being deleted; try again soon")
+    if job.upstream:
+        raise ConflictError(f"a job of the upstream is already named {spec.name!r}")
     if job.state in ("cancelled", "failed") or JobSpec(**job.submitted_spec) != spec:
         raise ConflictError(f"a {job.state} job is already named {spec.name!r}; choose a new name")
     return True

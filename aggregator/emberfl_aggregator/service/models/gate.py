@@ -86,7 +86,9 @@ def hear(
         raise EmberError(why)
     if job.gate and row.kind == "evaluate":
         sites = {"the fleet": summed} if summed else _pairs(tx.session, job, counted)
-        devices = pooled.device_count if summed and pooled else len(sites)
+        devices = (
+            pooled.device_count if summed and pooled else sum(p.new.devices for p in sites.values())
+        )
         found = _verdict(tx, job, spec.promote, sites, devices, len(counted))
         verdict = Verdict(ships=False, reason=found) if isinstance(found, str) else found
         job.gate = job.gate | {"verdict": verdict.model_dump(mode="json")}

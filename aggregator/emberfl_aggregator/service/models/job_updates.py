@@ -9,6 +9,7 @@ from sqlmodel import Session, col, func, select
 
 from emberfl_aggregator.decisions.lineage import Lineage, jumps_behind, lineage_of
 from emberfl_aggregator.decisions.merging import guard
+from emberfl_aggregator.decisions.sites import mirror
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.models import jumps, promotions
@@ -144,11 +145,12 @@ def _in_order(updates: set[AcceptedUpdate | None]) -> list[AcceptedUpdate]:
 
 def _rounds_in_use(session: Session, job: JobRow) -> set[int]:
     """Whose models are trained on, or can be promoted."""
-    latest = queries.latest_round(session, job.name)
+    latest, above = queries.latest_round(session, job.name), mirror.of(job.upstream)
     numbers = (
         *queries.kept_models(session, job),
         job.restart_round,
         latest.started_from,
+        *(sent.local_round for sent in (above.sent if above else ())),
     )
     return {rounds_done(session, job.name), *(n for n in numbers if n is not None)}
 
@@ -169,7 +171,7 @@ class _History:
         its_own = select(AssignmentRow).where(AssignmentRow.device == self._device)
         held = session.exec(its_own.where(queries.IS_UNDECIDED))  # also those with its helper
         work = [assignment for assignment in held if assignment.job == self._job.name]
-        if queries.latest_round(session, self._job.name).state != "closed":
+        if self._job.upstream or queries.latest_round(session, self._job.name).state != "closed":
             delivered = select(AssignmentRow).where(*self._own, _SHA256.is_not(None))
             work += session.exec(delivered.where(self._last < _COUNTED_IN))
         return [(a.id, a.round) for a in work if not (a.of_namesake or a.scores_only)]

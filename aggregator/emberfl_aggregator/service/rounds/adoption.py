@@ -95,6 +95,8 @@ def readiness(tx: Transaction, job: JobRow, row: RoundRow, version: str) -> Read
 
 
 def _newer(session: Session, job: JobRow) -> list[str]:
+    if job.upstream:  # The upstream says which version runs.
+        return []
     published = session.exec(select(PublicationRow.version).where(PublicationRow.task == job.task))
     return sorted(filter(code_of(job).may_adopt, set(published)), key=rank, reverse=True)
 

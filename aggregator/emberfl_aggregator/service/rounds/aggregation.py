@@ -21,6 +21,7 @@ from emberfl_aggregator.decisions.merging import averaging
 from emberfl_aggregator.decisions.merging.merge import Merged
 from emberfl_aggregator.decisions.merging.summary import Summary
 from emberfl_aggregator.decisions.orchestration import driver
+from emberfl_aggregator.decisions.sites.kinds import SITE_KINDS
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.models import gate
@@ -32,6 +33,7 @@ from emberfl_aggregator.service.rounds import (
     quarantine,
     round_driver,
     scores,
+    site_rounds,
     unmasking,
 )
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
@@ -135,7 +137,8 @@ def _in_the_clear(aggregator: Aggregator, row: RoundRow) -> _Closing:
         delivered = {a.id: _delivery(aggregator, session, a, row) for a in counted}
         pooled = scores.pool(session, job, row, counted)
 
-    kind, inputs = KINDS[row.kind], deliveries.inputs_of(aggregator, job, row)
+    kind = (SITE_KINDS if job.upstream else KINDS)[row.kind]
+    inputs = deliveries.inputs_of(aggregator, job, row)
     if kind.least_results(inputs.spec) and not delivered:
         raise _OvertakenError
     return _Closing(list(delivered), kind.close(inputs, list(delivered.values())), pooled)
@@ -187,7 +190,7 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
         scores.record(tx, current, counted, pooled)
         round_driver.sweep(tx)  # Other jobs have waited longer for these devices.
         budgets.end_training_if_spent(tx, job, current)
-        driver.open_round(StoredJob(tx, job, current), row.number + 1)
+        site_rounds.open_next(tx, job, current)
 
 
 def _delivery(

@@ -70,7 +70,7 @@ def cannot_reach_quorum(tx: Transaction, job: JobRow, row: RoundRow) -> bool:
 
 def end_training_if_spent(tx: Transaction, job: JobRow, row: RoundRow) -> None:
     """As `row` closes."""
-    if covers(job, row) and not queries.undecided_in(tx.session, job.name):
+    if covers(job, row) and not (job.upstream or queries.undecided_in(tx.session, job.name)):
         spec, late = queries.spec_of(job), queries.counted_in(tx.session, job.name, row.number + 1)
         remaining = _remaining(tx, job, row, {assignment.device for assignment in late})
         if remaining.too_few_for(max(spec.quorum or 1, spec.least_updates)):

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
+from sqlmodel import Session
+
 from emberfl_aggregator.decisions import rounds, schedule
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.kinds.base import Inputs
@@ -70,8 +72,9 @@ def accept_result(aggregator: Aggregator, device: str, assignment_id: str, resul
         row = queries.round_of(session, queries.still_open(assignment))
         job = session.get_one(JobRow, assignment.job)
         has_tensors = KINDS[row.kind].sends_tensors and not assignment.scores_only
+        result = _as_believed(session, device, result)
 
-    verdict: Summary | str | None = result.report.fault() if result.report else None
+    verdict: Summary | str | None = result.report.fault(result.devices) if result.report else None
     upload = stored = None
     if has_tensors or row.masking:
         if result.sha256 is None:
@@ -109,6 +112,13 @@ def _holding_inputs(aggregator: Aggregator, job: JobRow, row: RoundRow, upload: 
         return inputs
     hold = partial(aggregator.models.held_updates.holding, job.name, row.base_model, upload.sha256)
     return replace(inputs, hold=hold)
+
+
+def _as_believed(session: Session, device: str, result: Result) -> Result:
+    """Only a site speaks for several devices."""
+    if result.devices > 1 and session.get_one(DeviceRow, device).site is None:
+        return result.model_copy(update={"devices": 1})
+    return result
 
 
 def _screen(

@@ -3,7 +3,7 @@
 from sqlmodel import col, select
 
 from emberfl_aggregator.decisions import masking, rounds
-from emberfl_aggregator.decisions.orchestration import driver, liveness
+from emberfl_aggregator.decisions.orchestration import driver, late_work, liveness
 from emberfl_aggregator.decisions.orchestration.records import AssignmentState
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
@@ -55,7 +55,8 @@ def sweep(tx: Transaction, *, forgive: bool = False, only_wanting: bool = False)
             task_versions.adopt_mended(tx, stored, row)
         job = StoredJob.of(tx, row)
         driver.drive(job, liveness.look(job))
-        if row.state == "open" and row.wanting and budgets.cannot_reach_quorum(tx, stored, row):
+        is_short = row.state == "open" and row.wanting and not stored.upstream
+        if is_short and budgets.cannot_reach_quorum(tx, stored, row):
             _close_without_quorum(tx, stored, row)
 
 
@@ -100,6 +101,15 @@ def drop(tx: Transaction, row: RoundRow, why: str) -> None:
         round_clock.forgive_outage(tx, row)
     row.closed_at, tx.chores = tx.now, True
     driver.drop(StoredJob.of(tx, row), why)
+
+
+def stop(tx: Transaction, job: JobRow, why: str) -> None:
+    """Ends all its work. Between a site's rounds there is only late work."""
+    row = queries.latest_round(tx.session, job.name)
+    if row.state == "closed":
+        late_work.call_off(StoredJob(tx, job, row), row.number + 1, why)
+    else:
+        drop(tx, row, why)
 
 
 def _start_again(tx: Transaction, row: RoundRow, why: str) -> None:

@@ -34,7 +34,8 @@ def pool(
 def record(
     tx: Transaction, row: RoundRow, counted: Sequence[AssignmentRow], scores: Scores | None
 ) -> None:
-    for assignment in (*counted, *_quarantined_in(tx.session, row)):
+    # A site has yet to send them up.
+    for assignment in () if row.upstream else (*counted, *_quarantined_in(tx.session, row)):
         drop_sums(assignment)
     if scores and row.started_from is None:
         scored = tx.session.get_one(RoundRow, (row.job, scores.round))

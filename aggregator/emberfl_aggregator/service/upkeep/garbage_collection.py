@@ -10,11 +10,12 @@ from operator import methodcaller
 from sqlalchemy import and_
 from sqlmodel import Session, col, select
 
+from emberfl_aggregator.decisions.sites import mirror
 from emberfl_aggregator.service import events, queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.jobs import deletion, publications, thinning
 from emberfl_aggregator.service.models import model_files, promotions
-from emberfl_aggregator.service.rounds import unmasking
+from emberfl_aggregator.service.rounds import mixing, site_rounds, unmasking
 from emberfl_aggregator.service.transfers import bases, uploads
 from emberfl_aggregator.store.differences import differences_folder
 from emberfl_aggregator.store.models import BASES, PROMOTED, models_folder, promoted_key
@@ -44,8 +45,9 @@ def in_use(session: Session) -> list[tuple[str, str, str | None]]:
     )
     query = select(AssignmentRow.id, RoundRow.job, RoundRow.base_model).join(RoundRow, its_round)
     found = list(session.exec(query.where(queries.IS_UNDECIDED)))
-    for row in queries.unclosed_rounds(session):
-        uncounted = (AssignmentRow.job == row.job, col(AssignmentRow.counted_in) >= row.number)
+    unclosed = [(row.job, row.number) for row in queries.unclosed_rounds(session)]
+    for job, number in (*unclosed, *site_rounds.still_to_open(session)):
+        uncounted = (AssignmentRow.job == job, col(AssignmentRow.counted_in) >= number)
         found += session.exec(query.where(*uncounted))
     return found
 
@@ -64,10 +66,12 @@ def needed_models(session: Session, job: JobRow) -> tuple[set[str], set[str]]:
         *filter(None, (own_frozen, job.local_start, job.initial, job.restart_model)),
         *filter(None, [queries.rival_model(job)]),
         *trained_on,
+        *(above.models() if (above := mirror.of(job.upstream)) else ()),
     }
+    needed = {*kept, *pinned, *mixing.needed_models(job)}
     if job.state in ("finished", "cancelled"):  # One that has failed may be resumed.
-        return {*kept, *pinned}, set()
-    return {*kept, *pinned, *filter(None, [job.optimizer])}, {*kept[:1], *pinned}
+        return needed, set()
+    return {*needed, *filter(None, [job.optimizer])}, {*kept[:1], *pinned}
 
 
 def _collect_stale(aggregator: Aggregator, prefix: str, needed: Collection[str]) -> None:

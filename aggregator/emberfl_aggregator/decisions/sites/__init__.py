@@ -1,0 +1,1 @@
+"""How a site runs its upstream's jobs. docs/sites.md is the guide."""

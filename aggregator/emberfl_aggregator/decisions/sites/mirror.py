@@ -1,0 +1,173 @@
+"""A site's record of a job from above, and the rounds that it runs for it.
+
+Local rounds have numbers of their own, with no gaps. Each assignment from above begins a series of
+them. What the series has learned and no update has taken up is carried into the next.
+"""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from emberfl_aggregator.decisions.merging import robust
+from emberfl_aggregator.decisions.merging.summary import change
+from emberfl_shared.errors import EmberError
+from emberfl_shared.fields import Message
+from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.settings_file import validate
+from emberfl_shared.tensors import Tensors, is_float
+from emberfl_shared.wire.job_updates import AcceptedUpdate
+from emberfl_shared.wire.layout import Layout
+from emberfl_shared.wire.protocol import Assignment
+from emberfl_shared.wire.sites import Briefing
+
+UPLINK = "(uplink)"  # The name under which it is woken, which no device can have.
+DEADLINE_SHARE = 0.75  # of a fixed deadline above; the rest is for the uplink
+# The upstream sees to these, among its own devices.
+_NOT_FOR_SITES = (
+    *("every", "target", "promote", "keep_models", "compression", "final_evaluation"),
+    *("quorum", "close_at", "over_select", "selection", "replacement"),
+    *("server_optimizer", "server_learning_rate", "server_momentum"),
+)
+
+
+class SentUpdate(Message):
+    """It is on record before it leaves, and an assignment never gets a second one."""
+
+    assignment: str
+    local_round: int  # whose model it is
+    model: str | None  # that model, until the next series begins
+    remainder: str | None = None  # a model blob of what compression left out
+    acknowledged: bool = False
+    refused: bool = False
+
+
+class Mirror(Message):
+    """A job's `upstream`."""
+
+    submitted_at: float  # above
+    work: Assignment  # the latest, without its statistics
+    first: int  # the local round that began its series
+    state: str = "running"  # above
+    carried: int = 0  # local rounds of earlier series that this one's first model holds
+    sent: list[SentUpdate] = Field(default_factory=list)  # that the upstream may yet go back to
+    builds_on: str | None = None  # the assignment of the latest of them in `work.model`
+
+    def sent_for(self, assignment: str | None) -> SentUpdate | None:
+        return next((sent for sent in self.sent if sent.assignment == assignment), None)
+
+    def local_round_of(self, update: AcceptedUpdate | None) -> int | None:
+        sent = self.sent_for(update.assignment) if update else None
+        return sent.local_round if sent else None
+
+    def with_sent(self, update: SentUpdate) -> "Mirror":
+        others = [sent for sent in self.sent if sent.assignment != update.assignment]
+        return self.model_copy(update={"sent": [*others, update]})
+
+    def models(self) -> set[str]:
+        """The blobs that it needs."""
+        own = (blob for sent in self.sent for blob in (sent.model, sent.remainder))
+        return set(filter(None, (self.work.model, *own)))
+
+
+def of(upstream: dict[str, Any] | None) -> Mirror | None:
+    return Mirror.model_validate(upstream) if upstream else None
+
+
+class Carry(NamedTuple):
+    """Work that no update has taken up."""
+
+    since: str  # the model from which it went on
+    rounds: int  # local ones
+    overlap: float  # the share of the upstream's progress since then that was made alongside
+
+
+def local_spec(above: JobSpec, devices: int, *, most_are_online: bool) -> JobSpec:
+    """Every device has a seat, and updates cross the local network whole.
+
+    A quorum keeps a few devices from running through the job alone. While most of the whole
+    fleet is there, that cannot happen, and a site's last device must not be shut out.
+    """
+    settings = above.model_dump(exclude=set(_NOT_FOR_SITES)) | {"devices_per_round": "100%"}
+    if above.deadline != "auto":
+        settings["deadline"] = max(above.deadline * DEADLINE_SHARE / above.local_rounds, 1)
+    spec = validate(JobSpec, settings)
+    if not _can_average(spec, devices):
+        settings = {k: v for k, v in settings.items() if k not in ("trim", "bad_devices")}
+        spec = validate(JobSpec, settings | {"averaging": "median"})
+    needs_more = spec.reproducible or spec.least_updates > 1
+    is_one_enough = (most_are_online or spec.privacy.epsilon) and not needs_more
+    return spec.model_copy(update={"quorum": 1}) if is_one_enough else spec
+
+
+def _can_average(spec: JobSpec, devices: int) -> bool:
+    with suppress(EmberError):  # A plugin may be installed above only.
+        robust.rule_named(spec.averaging)
+        return not spec.fault_with_cohort(max(devices, 1))
+    return False
+
+
+def rounds_allowed(spec: JobSpec, *, cut_off: bool) -> int:
+    """In one series. An outage must not change a reproducible model, nor spend a budget early."""
+    goes_on = cut_off and not (spec.reproducible or spec.privacy.epsilon)
+    return spec.local_rounds * (1 + spec.offline_rounds * goes_on)
+
+
+def as_seen_by_devices(work: Assignment, local_rounds: int, place: int) -> dict[str, Any]:
+    """The fields that a device's draws, schedule and budget go by, at that place in a series.
+
+    With one local round they are those of a job without sites.
+    """
+    seen = {
+        "round": work.round if work.round < 1 else (work.round - 1) * local_rounds + place + 1,
+        "rounds": work.rounds and work.rounds * local_rounds,
+        "rounds_before": work.rounds_before * local_rounds,
+        "turns": work.turns and work.turns * local_rounds,
+        "run_began_at": work.run_began_at,
+    }
+    return {key: value for key, value in seen.items() if value is not None}
+
+
+def goes_back(mirror: Mirror, work: Assignment, briefing: Briefing) -> bool:
+    """Whether the upstream has undone the model that the last series began from."""
+    return briefing.undone_before > mirror.work.round or work.round < mirror.work.round
+
+
+def carry(
+    spec: JobSpec, mirror: Mirror, latest: int, work: Assignment, briefing: Briefing
+) -> Carry | None:
+    """What the series that ended with the local round `latest` leaves over for new `work`."""
+    last, sent = mirror.work, mirror.sent_for(mirror.work.id)
+    if last.kind != "train" or spec.reproducible or goes_back(mirror, work, briefing):
+        return None
+    if sent and sent.refused:
+        return None
+    # An acknowledgement may have been lost. And one that came may be all that is left to go by, as
+    # the upstream forgets the updates of a site that has been revoked.
+    is_in_model = (
+        sent and mirror.local_round_of(briefing.updates.start.accepted) == sent.local_round
+    )
+    if sent and (is_in_model or (sent.acknowledged and work.round > last.round)):
+        since, rounds, missed = sent.model, latest - sent.local_round, work.round - last.round - 1
+    else:
+        since, missed = last.model, work.round - last.round
+        rounds = mirror.carried + latest - mirror.first + 1
+    if rounds <= 0 or since is None:
+        return None
+    return Carry(since, rounds, min(rounds / spec.local_rounds / missed, 1) if missed > 0 else 0)
+
+
+def caught_up(
+    layout: Layout, own: Tensors, since: Tensors, theirs: Tensors, overlap: float
+) -> Tensors:
+    """The site's own model, with the progress that the upstream did not make alongside it.
+
+    Sites that train side by side are averaged, not added. Adding both would overshoot.
+    """
+    model = dict(own)
+    for name, tensor in own.items():
+        if is_float(tensor) and layout[name].traits.trained:
+            gained = (1 - overlap) * change(theirs[name], since[name], np.float64)
+            model[name] = np.asarray(tensor.astype(np.float64) + gained).astype(tensor.dtype)
+    return model
