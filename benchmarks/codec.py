@@ -25,8 +25,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from emberfl_agent.tasks.mnist import Mnist
-from emberfl_shared.codec import decode, encode
+from emberfl_shared.codec import decode, encode, sparse
 from emberfl_shared.tensors import Tensors, to_safetensors
+from emberfl_shared.updates.sparse import difference
 
 MEASURED_STEPS = (3, 10, 50)
 ROUNDS = 2
@@ -94,10 +95,22 @@ def codec(tensors: Tensors, base: Tensors, *, int8: bool) -> Result:
     )
 
 
+def sparse_codec(tensors: Tensors, base: Tensors) -> Result:
+    """Encoding takes in a remainder, and makes the next."""
+    remainder = difference(tensors, base, base, {})[1]
+    content = difference(tensors, base, base, remainder)[0]
+    return (
+        len(content),
+        cpu_seconds(lambda: difference(tensors, base, base, remainder)),
+        cpu_seconds(lambda: dict(sparse.decode([content], base))),
+    )
+
+
 CODECS: dict[str, Callable[[Tensors, Tensors], Result]] = {
     "plain zstd": plain_zstd,
     "lossless": partial(codec, int8=False),
     "int8": partial(codec, int8=True),
+    "sparse": sparse_codec,
 }
 
 

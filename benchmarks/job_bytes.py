@@ -19,6 +19,7 @@ from benchmarks.rounds import DEVICES, FOLDER, print_row
 from benchmarks.workload import Workload
 from emberfl_agent.tasks.mnist import Mnist
 from emberfl_cli.demo.data import deal
+from emberfl_shared.updates.catalog import COMPRESSIONS
 
 COLUMNS = ("Compression", "Up", "Down", "Whole job", "MB up", "MB down", "Raw MB")
 
@@ -27,7 +28,7 @@ COLUMNS = ("Compression", "Up", "Down", "Whole job", "MB up", "MB down", "Raw MB
 @click.option("--mnist", required=True, type=FOLDER, help="A folder of IDX files.")
 @click.option("--rounds", type=click.IntRange(1), default=10, show_default=True)
 @click.option("--steps", type=click.IntRange(1), default=50, show_default=True)
-@click.option("--compression", "compressions", multiple=True, default=("lossless", "int8"))
+@click.option("--compression", "compressions", multiple=True, default=tuple(COMPRESSIONS))
 def main(mnist: Path, rounds: int, steps: int, compressions: tuple[str, ...]) -> None:
     a_round = DEVICES * sum(tensor.nbytes for tensor in Mnist().model().parameters())
     raw = 2 * rounds * a_round
@@ -46,7 +47,7 @@ def main(mnist: Path, rounds: int, steps: int, compressions: tuple[str, ...]) ->
             (up + down) / raw,
         )
         megabytes = (f"{count / 1e6:.1f}" for count in (up, down, raw))
-        print_row([compression, *(f"{share:.2f}" for share in shares), *megabytes])
+        print_row([compression, *(f"{share:.3f}" for share in shares), *megabytes])
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from emberfl_shared.codec.records import RecordWriter
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.tensors import to_safetensors
 from emberfl_shared.updates.downloads import unpacked
-from emberfl_shared.updates.sparse import difference
+from emberfl_shared.updates.sparse import difference, restored
 
 MEAN, VARIANCE = "norm.running_mean", "norm.running_var"
 
@@ -24,13 +24,33 @@ def sent(model, base, remainder=None, parameters=("w", "v")):
     return dict(sparse.decode([content], base)), remainder, len(content)
 
 
-@pytest.mark.parametrize("size", [20_000, 400_000])
+@pytest.mark.parametrize("shape", [(30_000,), (300, 100), (400, 40, 5, 5)])
 @pytest.mark.parametrize("scale", [1e-12, 1e-3, 1e6])
-def test_a_change_of_any_scale_takes_under_a_fiftieth_of_the_bytes(size, scale):
-    base = {"w": noise(0, size, scale=scale)}
-    received, _, length = sent({"w": base["w"] + noise(1, size, scale=scale / 10)}, base)
+def test_a_change_of_any_scale_takes_under_a_fiftieth_of_the_bytes(shape, scale):
+    base = {"w": noise(0, *shape, scale=scale)}
+    change = noise(1, *shape, scale=scale / 10)
+    received, _, length = sent({"w": base["w"] + change}, base)
     assert length < base["w"].nbytes / 50
-    assert 0.03 < np.mean(received["w"] != base["w"]) < 0.08
+    assert np.linalg.norm(base["w"] + change - received["w"]) < 0.92 * np.linalg.norm(change)
+
+
+@pytest.mark.parametrize("shape", [(200, 300), (3000, 100)])
+def test_a_change_by_a_few_samples_arrives_almost_whole(shape):
+    base, change = {"w": noise(0, *shape)}, noise(1, shape[0], 9) @ noise(2, 9, shape[1])
+    change[5] = 0
+    received, _, _ = sent({"w": base["w"] + change}, base)
+    assert np.linalg.norm(base["w"] + change - received["w"]) < 0.3 * np.linalg.norm(change)
+    assert np.array_equal(received["w"][5], base["w"][5])
+
+
+def test_the_largest_products_add_up_exactly_in_float32():
+    weights = np.full(sparse.MOST_RANK, sparse.LARGEST_WEIGHT, np.uint8)
+    rows = np.full((sparse.MOST_RANK, 2), sparse.LARGEST_FACTOR, np.int8)
+    rows[0] -= 2
+    weights[0] -= 1
+    exact = (rows.T.astype(int) * weights) @ rows
+    assert exact.max() % 2 and exact.max() < 2**24
+    assert sparse.Factors(np.float32(1), weights, rows, rows).product().tolist() == [*exact.flat]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
@@ -44,7 +64,7 @@ def test_what_has_arrived_and_the_remainder_add_up_to_every_change(dtype):
             owed[name] += model[name].astype(float) - received[name].astype(float)
         base = received
     for name in base:
-        assert np.allclose(owed[name].ravel(), remainder[name].astype(float), atol=0.005)
+        assert np.allclose(owed[name].ravel(), restored(remainder[name]), atol=0.005)
     assert owed["w"].std() > 0.1
 
 
@@ -119,9 +139,10 @@ def test_a_download_is_a_chain_or_an_ordinary_stream_in_chunks_of_any_size():
         unpacked([chain[:-1]], first)
 
 
-def forged(step=1.0, large=(), ways=(1, 2), counts=(0, 1), gaps=(0,), steps=(0,), exact=b"\0"):
+def forged(step=1.0, large=(), ways=(1, 2), counts=(0, 1), gaps=(0,), rank=0, exact=b"\0"):
     planes = np.array(large, "<u4").view(np.uint8).reshape(-1, 4).T.tobytes()
-    parts = (struct.pack("<fQ", step, len(large)), ways, planes, counts, gaps, steps, exact)
+    parts = (struct.pack("<fQ", step, len(large)), (*ways, 0, rank), b"", b"")
+    parts += (planes, counts, gaps, (0,), exact)
     body = b"".join(map(RecordWriter().record, map(bytes, parts)))
     return sparse.MAGIC + struct.pack("<Q", len(body)) + body
 
@@ -136,6 +157,7 @@ def forged(step=1.0, large=(), ways=(1, 2), counts=(0, 1), gaps=(0,), steps=(0,)
         (forged(ways=(1, 4)), "'w' changes in a way"),
         (forged(ways=(1, 9)), "'w' changes in a way"),
         (forged(counts=(0, 255), large=[1 << 31]), "more values than a tensor has"),
+        (forged(rank=2), "'w' has too many products"),
         (forged(gaps=(4,)), "past the end of 'w'"),
         (forged(gaps=(255,)), "lacks some numbers"),
         (forged(large=[7]), "too many numbers"),

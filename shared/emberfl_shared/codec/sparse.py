@@ -1,4 +1,4 @@
-"""The sparse difference: which values of a model move, and by how many steps.
+"""The sparse difference: for each tensor a few products, and single values that move by steps.
 
 Both sides hold the base, so it has no table of names and shapes, which would outweigh a small
 model's change. Differences that are laid end to end make a chain.
@@ -17,6 +17,9 @@ from emberfl_shared.tensors import Array, Tensors, is_float, packed, raw_bytes
 
 MAGIC = b"EMBS"
 MOST_STEPS = 1 << 30
+# With these, every sum of products is a whole number under 2 ** 24, which float32 holds exactly.
+# So any machine gets the same bits, in whatever order it adds.
+MOST_RANK, LARGEST_WEIGHT, LARGEST_FACTOR = 32, 255, 45
 MEAN, VARIANCE = "running_mean", "running_var"
 # A variance moves by a 32nd of a doubling, and a mean by a 32nd of the standard deviation.
 VARIANCE_STEP_BITS = 1 << 18
@@ -38,6 +41,22 @@ class Way(IntEnum):
     MEAN = 4
 
 
+class Factors(NamedTuple):
+    """A sum of products of a column and a row. A tensor's first axis is the matrix's rows."""
+
+    unit: np.float32
+    weights: Array  # uint8, of each product
+    left: Array  # int8, and a row for each product
+    right: Array  # likewise
+
+    def product(self) -> Array:
+        left = self.left.T.astype(np.float32) * self.weights
+        total: Array = (left @ self.right.astype(np.float32)).reshape(-1)
+        total += 0  # Only the sign of a zero could differ between machines.
+        total *= self.unit
+        return total
+
+
 class Change(NamedTuple):
     """Of one tensor."""
 
@@ -45,6 +64,7 @@ class Change(NamedTuple):
     places: Array = _NONE  # rising, in the flattened tensor
     steps: Array = _NONE  # none of them 0
     exact: Array | None = None
+    factors: Factors | None = None
 
 
 def variance_beside(name: str, model: Mapping[str, Array]) -> str | None:
@@ -55,21 +75,27 @@ def variance_beside(name: str, model: Mapping[str, Array]) -> str | None:
     return other if model[other].dtype == model[name].dtype == np.float32 else None
 
 
+def matrix_shape(tensor: Array) -> tuple[int, int]:
+    return (len(tensor), tensor.size // len(tensor)) if tensor.ndim and tensor.size else (0, 0)
+
+
 def step_of_mean(variance: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        step: Array = np.sqrt(variance.reshape(-1) + _LEAST_VARIANCE) * STATISTIC_STEP
+    step: Array = np.sqrt(variance.reshape(-1) + _LEAST_VARIANCE) * STATISTIC_STEP
     return step
 
 
-def moved(way: Way, values: Array, steps: Array, step: Array | np.float32) -> Array:
-    """Every machine must get the same bits, so it takes only operations that IEEE 754 pins."""
-    if way is Way.VARIANCE:  # A float's bits rise as its logarithm does, and cannot pass zero.
-        bits = values.view(np.int32) + steps.astype(np.int64) * VARIANCE_STEP_BITS
-        return np.clip(bits, 0, _LARGEST_BITS).astype(np.int32).view(np.float32)
-    working = np.float64 if values.itemsize == 8 else np.float32
-    with np.errstate(all="ignore"):  # A forged difference can overflow; its reader checks values.
-        total: Array = values.astype(working, copy=False) + steps.astype(working) * step
-        return total.astype(values.dtype, copy=False)
+def moved(values: Array, change: Change, step: Array | np.float32) -> Array:
+    """A flat tensor after the change, in at least float32. It takes only what IEEE 754 pins."""
+    places, steps = change.places, change.steps
+    total = values.astype(np.float64 if values.itemsize == 8 else np.float32)
+    if change.way is Way.VARIANCE:  # A float's bits rise as its logarithm does, and stop at zero.
+        bits = total.view(np.int32)
+        bits[places] = np.clip(bits[places] + steps * VARIANCE_STEP_BITS, 0, _LARGEST_BITS)
+        return total
+    if change.factors:
+        total += change.factors.product()
+    total[places] += steps.astype(np.float32) * (step[places] if step.ndim else step)
+    return total
 
 
 def encode(changes: Mapping[str, Change], step: np.float32, base: Mapping[str, Array]) -> bytes:
@@ -86,9 +112,14 @@ def encode(changes: Mapping[str, Change], step: np.float32, base: Mapping[str, A
         for name in sorted(base)
         if (array := changes[name].exact) is not None
     )
+    factors = [change.factors for change in ordered if change.factors]
     records = (
         _HEAD.pack(step, large.size),
-        bytes(change.way for change in ordered),
+        bytes(change.way for change in ordered)
+        + bytes(len(change.factors.weights) if change.factors else 0 for change in ordered),
+        np.array([each.unit for each in factors], "<f4").tobytes()
+        + b"".join(each.weights.tobytes() for each in factors),
+        b"".join(np.hstack([each.left, each.right]).tobytes() for each in factors),
         large.view(np.uint8).reshape(-1, 4).T.tobytes(),
         *(np.minimum(part, _ESCAPE).astype(np.uint8).tobytes() for part in numbers),
         b"".join(part.tobytes() for part in exact),
@@ -131,8 +162,9 @@ class _Difference:
         _require(0 < step < np.inf, "its step is not a positive number")
         _require(large <= len(names) + 2 * sizes.sum(), "it holds too many numbers")
         self._step = np.float32(step)
-        ways = zip(names, bytes(reader.record(len(names))), strict=True)
-        self._ways = {name: self._checked(name, way) for name, way in ways}
+        ways, ranks = self._bytes(2 * len(names)).reshape(2, -1).tolist()
+        self._ways = {name: self._checked(name, way) for name, way in zip(names, ways, strict=True)}
+        self._factors = self._read_factors({n: r for n, r in zip(names, ranks, strict=True) if r})
         self._large = self._bytes(4 * large).reshape(4, -1).T.copy().view("<u4").reshape(-1)
         counts = self._numbers(len(names))
         _require(bool((counts <= sizes).all()), "it moves more values than a tensor has")
@@ -146,21 +178,37 @@ class _Difference:
         way = self._ways[name]
         if way is Way.UNCHANGED:
             return self._base[name]
-        array = packed(self._base[name]).copy()
-        flat = array.reshape(-1)
+        base = packed(self._base[name])
         if way is Way.EXACT:
-            raw = flat.view(np.uint8)
-            raw ^= self._exact[name]
-            _require(array.dtype != np.bool_ or raw.max(initial=0) < 2, f"{name!r} holds no bools")
-            return array
+            raw = base.reshape(-1).view(np.uint8) ^ self._exact[name]
+            _require(base.dtype != np.bool_ or raw.max(initial=0) < 2, f"{name!r} holds no bools")
+            return np.ndarray(base.shape, base.dtype, raw)
         places = np.cumsum(self._gaps[name].astype(np.int64) + 1) - 1
-        _require(not places.size or places[-1] < flat.size, f"it runs past the end of {name!r}")
+        _require(not places.size or places[-1] < base.size, f"it runs past the end of {name!r}")
         coded = self._steps[name].astype(np.int64)
         steps = ((coded >> 1) + 1) * (1 - 2 * (coded & 1))
+        change = Change(way, places, steps, factors=self._factors.get(name))
         variance = way is Way.MEAN and variance_beside(name, self._base)
-        step = step_of_mean(self.tensor(variance))[places] if variance else self._step
-        flat[places] = moved(way, flat[places], steps, step)
-        return array
+        with np.errstate(all="ignore"):  # A forged one can overflow; its reader checks values.
+            step = step_of_mean(self.tensor(variance)) if variance else self._step
+            total = moved(base.reshape(-1), change, step)
+            return total.astype(base.dtype, copy=False).reshape(base.shape)
+
+    def _read_factors(self, ranks: dict[str, int]) -> dict[str, Factors]:
+        sides = {name: matrix_shape(self._base[name]) for name in ranks}
+        for name, rank in ranks.items():
+            _require(rank <= min(MOST_RANK, *sides[name]), f"{name!r} has too many products")
+        names, counts = list(ranks), list(ranks.values())
+        scales = self._bytes(4 * len(ranks) + sum(counts))
+        units = scales[: 4 * len(ranks)].view("<f4")
+        weights = _cut(scales[4 * len(ranks) :], names, counts)
+        lengths = [rank * sum(sides[name]) for name, rank in ranks.items()]
+        values = _cut(self._bytes(sum(lengths)).view(np.int8), names, lengths)
+        factors = {}
+        for unit, (name, rank) in zip(units, ranks.items(), strict=True):
+            left, right = np.split(values[name].reshape(rank, -1), [sides[name][0]], axis=1)
+            factors[name] = Factors(unit, weights[name], left, right)
+        return factors
 
     def _checked(self, name: str, way: int) -> Way:
         if way == Way.MEAN:
