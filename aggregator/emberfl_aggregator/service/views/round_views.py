@@ -122,6 +122,7 @@ def assignment_view(progress: Progress, assignment: AssignmentRow) -> Assignment
         paused = session.get_one(JobRow, assignment.job).state == "paused"
     age = (assignment.ended_at or progress.now) - assignment.assigned_at
     moments = [what for what, _, _ in assignment.marks]
+    helped = assignment.helper and f"handed over to its helper {assignment.helper}"
     plain = set(AssignmentView.model_fields) - {"assigned_at", "problem"}
     return AssignmentView(
         **assignment.model_dump(include=plain),
@@ -131,7 +132,7 @@ def assignment_view(progress: Progress, assignment: AssignmentRow) -> Assignment
         cuts=moments.count("cut"),
         crashes=moments.count("crash"),
         problem=None if lanes.is_called_off(assignment) else assignment.problem,
-        note=_note(assignment) or None,
+        note="; ".join(filter(None, (helped, _note(assignment)))) or None,
     )
 
 
