@@ -2,7 +2,8 @@
 
 A real agent and aggregator run one-round jobs through a relay on loopback, with a model of 4.8 MB,
 the size of the paper's CNN. Such a job uploads the first model and an update, and downloads the
-model. A figure is what the relay passed in one direction, less what it passed for the same job
+model, which has initial weights so that the seed does not give it.
+A figure is what the relay passed in one direction, less what it passed for the same job
 undisturbed, so it includes the extra handshakes and check-ins. Bytes that the cut kept from
 crossing the link are not counted. A killed agent gets SIGKILL and, as in a power cut, its
 connections fall silent. Only the measured direction is throttled.
@@ -19,6 +20,7 @@ from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+from tests.support.first_models import one_given_bias
 from tests.support.fleet import Fleet, wait_for
 from tests.support.proxies import Relay
 
@@ -45,6 +47,7 @@ class Bench:
         if fault:
             self.relay.after(at, direction, self.faults[fault])
         settings = {"checkpoint": "never", "final_evaluation": False, "learning_rate": 1e-4}
+        settings["initial_weights"] = one_given_bias(self.fleet.folder)
         self.fleet.submit(name, steps=3, params={"hidden": HIDDEN}, **settings)
         if fault:
             wait_for(self.relay.tripped.is_set)

@@ -3,13 +3,12 @@
 from emberfl_shared.privacy.grid import Ranges, grid_for
 from emberfl_shared.privacy.rounding import Rounding
 from emberfl_shared.tensors import layout_bytes
-from emberfl_shared.updates.catalog import COMPRESSIONS
+from emberfl_shared.updates.catalog import COMPRESSIONS, WHOLE_MODEL_RATIO, update_ratio
 from emberfl_shared.wire.layout import Layout, kept, local, sent
 from emberfl_simulator.engine.attempt import Sizes
 from emberfl_simulator.scenario import Scenario
 
 PAPER_CNN_BYTES = 6_653_480
-WHOLE_MODEL_RATIO = 0.84  # of the codec, with no earlier model to take a difference from
 
 
 def assumed(scenario: Scenario) -> Sizes:
@@ -35,7 +34,8 @@ def _sizes(scenario: Scenario, shared: int, frozen: int, own: int) -> Sizes:
     return Sizes(
         whole_model=(shared + own) * WHOLE_MODEL_RATIO,
         difference=shared * ratio,
-        update=shared * (1 if job.masked and not model.ratio else ratio),  # Masks do not compress.
+        # Masks do not compress.
+        update=shared * (model.ratio or (1 if job.masked else update_ratio(job))),
         checkpoint=(shared + own) * ratio,
         frozen=frozen * WHOLE_MODEL_RATIO,
     )

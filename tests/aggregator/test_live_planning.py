@@ -1,8 +1,8 @@
 import pytest
 
 from emberfl_aggregator.decisions.planning import History
-from emberfl_aggregator.store.tables import DeviceRow
-from tests.support.scripted import ok
+from emberfl_aggregator.store.tables import DeviceRow, FleetRow
+from tests.support.scripted import ok, weights
 
 QUESTION = {"steps": 50, "step_time": "30m", "deadline": "30h", "fault_probability": 0.04}
 
@@ -53,7 +53,36 @@ def test_the_default_plan_tracks_the_time_that_is_left(server):
     behind = report(a, assignment, step=10)
     assert ahead["saves"][0] > 10
     assert ahead["miss_probability"] < 0.01 < 0.2 < behind["miss_probability"]
-    assert server.fleet()["a"]["miss_probability"] == behind["miss_probability"]
+    assert behind["guessed"] and server.fleet()["a"]["miss_probability"] is None
+
+
+def test_a_fleet_with_a_record_is_shown_its_forecast(server):
+    [a] = server.join("a")
+    cut(server, a, worked=3600)
+    server.start(steps=50, deadline=100)
+    planned = report(a, a.assignment(), step_seconds=1)
+    assert server.fleet()["a"]["miss_probability"] == planned["miss_probability"] < 0.1
+
+
+@pytest.mark.parametrize("power_cuts", [0, 1])
+def test_a_long_outage_counts_before_it_ends_and_only_once(server, power_cuts):
+    def outages():
+        with server.aggregator.database.read() as session:
+            fleet = History.from_json(session.get_one(FleetRow, FleetRow.ONLY).history)
+        return fleet.faults, {2**i: n for i, n in enumerate(fleet.downtimes) if n}
+
+    a, b = server.join("a", "b")
+    server.start(deadline=1000, late_rounds=0)
+    report(a, a.assignment(), step_seconds=1)
+    ok(b.deliver(weights(1)))
+    server.wait(1100, alive=[b])
+    assert outages() == (1, {2048: 1})
+
+    server.now += 30_000
+    a.telemetry = {"power_cuts": power_cuts}
+    a.reboot()
+    a.check_in()
+    assert outages() == (1, {32_768: 1})
 
 
 def test_counters_count_once_through_repeats_reordering_and_resets(server):
@@ -74,17 +103,18 @@ def test_counters_count_once_through_repeats_reordering_and_resets(server):
     assert history_of(server, "a").faults == pytest.approx(2, rel=0.01)
 
 
-def test_uploads_thin_out_as_the_fleet_keeps_its_spools_except_on_tmpfs(server):
-    [a, b] = server.join("a", "b")
-    for _ in range(20):
-        cut(server, a, worked=3600, restarts=1, spools_kept=1)
-    b.check_in()
+def test_saves_stay_on_a_device_unless_its_spool_is_in_memory_or_keeps_being_lost(server):
+    def uploads(device):
+        return report(device, device.assignment(), step_seconds=10)["upload_interval"]
+
+    a, b = server.join("a", "b")
     server.start(steps=1000, deadline="30h")
-    b.telemetry = {"bandwidth": 1e6}
-    planned = report(b, b.assignment(), step_seconds=10)
-    assert planned["upload_interval"] > 10 * planned["interval"]
-    b.telemetry["spool_in_memory"] = True
-    assert report(b, b.assignment(), step_seconds=10)["upload_interval"] == 1
+    assert (a.assignment().plan.upload_interval, uploads(a), uploads(b)) == (None, None, None)
+    b.telemetry = {"spool_in_memory": True}
+    assert uploads(b) == 1
+    for _ in range(2):
+        cut(server, a, worked=10, restarts=1, spools_lost=1)
+    assert uploads(a) == 1
 
 
 def test_the_operator_can_ask_for_a_plan(server):

@@ -164,7 +164,30 @@ def test_a_slow_link_and_a_safe_spool_each_mean_fewer_uploads():
         planned = first_plan(job(1000, 1e5), replace(LINKED, bandwidth=bandwidth), risk)
         return max(planned.upload_interval, planned.interval)
 
-    assert 2 * uploads(1e6, 1) < uploads(1e6, 0.1) < uploads(1e5, 0.1) / 2
+    assert 2 * uploads(1e6, 1) < uploads(1e6, 0.5) < uploads(1e4, 0.5)
+
+
+def test_bytes_have_a_price_however_fast_the_link_unless_the_job_names_its_own():
+    def uploads(size, **settings):
+        costs = replace(LINKED, checkpoint_bytes=size, bandwidth=100 * size)
+        risk = Risk.known(1 / 20_000, spool_loss=0.1)
+        return first_plan(job(1000, 1e5, **settings), costs, risk).upload_interval
+
+    assert uploads(1e5) < 250 and uploads(1e8) is None
+    assert uploads(1e8, checkpoint_cost=6) < 250
+
+
+@pytest.mark.parametrize(
+    ("rule", "spool_loss", "interval"),
+    [("adaptive", 0.05, None), ("adaptive", 1, 1), ("paper", 0.05, 1), (5, 0.05, 1)],
+)
+@pytest.mark.parametrize("step_seconds", [None, 0.1])
+def test_who_uploads_each_save_before_and_after_a_step_is_timed(
+    rule, spool_loss, interval, step_seconds
+):
+    costs = replace(LINKED, step_seconds=step_seconds)
+    risk = Risk.known(1 / 3600, spool_loss=spool_loss)
+    assert first_plan(job(checkpoint=rule), costs, risk).upload_interval == interval
 
 
 def test_a_low_battery_saves_less_and_a_nearly_empty_one_more():
@@ -235,8 +258,27 @@ def test_a_good_past_is_forgotten():
     assert 1 / learn(turned_bad, lived(100, 3600)).fault_rate < 1000
 
 
-def test_a_new_fleet_is_assumed_to_lose_its_spools():
-    assert learn(History(), History()).spool_loss == 1
+def test_spools_are_trusted_until_a_device_loses_two_in_a_row_whatever_its_past():
+    assert learn(History(), History()).spool_loss == pytest.approx(0.05)
+    fleet, own, losses = lived(1000, 3600), lived(100, 3600), []
+    for lost in (True, None, True, False):
+        own = own.restarted(20, lost)
+        losses.append(learn(own, fleet).spool_loss)
+    assert losses == pytest.approx([0.5, 0.5, 1, 0.02], abs=0.01)
+
+
+def test_ten_faults_outweigh_what_a_new_fleet_is_assumed_to_have():
+    assert 1 / learn(History(), lived(10, 60)).fault_rate == pytest.approx(60, rel=0.1)
+
+
+def test_a_forecast_is_a_guess_until_the_fleet_has_a_record_unless_the_miss_is_certain():
+    def guessed(own, fleet, left=1000, first_round=False):
+        risk = learn(History().worked(own), History().worked(fleet))
+        return plan(job(50, 1000), LINKED, risk, Position(0, 0, 0, left, first_round)).guessed
+
+    assert guessed(0, 9000) and not guessed(0, 10_000)
+    assert guessed(500, 1e6, first_round=True) and not guessed(1000, 1e6, first_round=True)
+    assert not guessed(0, 0, left=400)
 
 
 def test_a_history_survives_json():

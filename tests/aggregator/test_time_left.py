@@ -102,6 +102,15 @@ def test_in_the_ordinary_case_it_is_shown_and_a_pause_is_no_round_time(server):
 
 
 @pytest.mark.long
+def test_it_is_withheld_until_an_uneven_fleets_rounds_have_their_spare_devices(server):
+    run = Run(server, **{f"d{n}": 2 + 14 * (n % 3 == 0) for n in range(10)})
+    run.submit(rounds=8, devices_per_round=3, final_evaluation=False)
+    run.finish()
+    assert all(job.seconds_left is None for _, job in run.seen if job.rounds_done < 4)
+    assert holds(run.ratios())
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ticks", "rounds", "cohort"),
     [

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.first_models import one_given_bias
 from tests.support.fleet import Fleet, events, wait_for
 from tests.support.proxies import Proxy, Relay
 
@@ -31,6 +32,11 @@ def fleet(tmp_path, relay):
         yield running
 
 
+@pytest.fixture
+def large(tmp_path):
+    return LARGE | {"initial_weights": one_given_bias(tmp_path)}
+
+
 def complaints(agent, text="cannot reach the aggregator"):
     return [entry for entry in agent.log if text in entry["message"]]
 
@@ -46,9 +52,9 @@ def forget_models(agent):
 
 
 @pytest.mark.slow
-def test_the_aggregator_is_down_at_the_start_and_dies_in_each_transfer(fleet, relay):
+def test_the_aggregator_is_down_at_the_start_and_dies_in_each_transfer(fleet, relay, large):
     agent = fleet.add("pi", start=False)
-    fleet.submit(**LARGE)
+    fleet.submit(**large)
     fleet.aggregator.cut()
     agent.start()
     wait_for(lambda: complaints(agent))
@@ -64,13 +70,13 @@ def test_the_aggregator_is_down_at_the_start_and_dies_in_each_transfer(fleet, re
     fleet.aggregator.start()
     disturbed = model_of(fleet.finish())
 
-    fleet.submit("calm", **LARGE)
+    fleet.submit("calm", **large)
     assert disturbed == model_of(fleet.finish("calm"))
     assert not events(agent, "failed")
 
 
 @pytest.mark.slow
-def test_transfers_resume_after_a_killed_agent_and_after_a_silent_cut(fleet, relay):
+def test_transfers_resume_after_a_killed_agent_and_after_a_silent_cut(fleet, relay, large):
     agent = fleet.add("pi")
     relay.rates = {"up": 4e6, "down": 4e6}
 
@@ -83,12 +89,12 @@ def test_transfers_resume_after_a_killed_agent_and_after_a_silent_cut(fleet, rel
         for direction in ("up", "down") if fault else ():
             relay.after(1_500_000, direction, fault)
             if direction == "up":
-                fleet.submit(name, **LARGE)
+                fleet.submit(name, **large)
             elif not agent.running:
                 agent.start()
             wait_for(relay.tripped.is_set)
         if not fault:
-            fleet.submit(name, **LARGE)
+            fleet.submit(name, **large)
         if not agent.running:
             agent.start()
         model = model_of(fleet.finish(name))

@@ -26,6 +26,7 @@ def plan(device, joules_per_step=None, step_seconds=30, **telemetry):
     }
     progress |= {"checkpoint_bytes": 10**7, "joules_per_step": joules_per_step}
     telemetry = device.telemetry | {"bandwidth": 1e5} | telemetry
+    telemetry["spool_in_memory"] = True  # so that each save is uploaded, and the link matters
     return ok(device.put(assignment, "progress", progress=progress, telemetry=telemetry)).json()
 
 

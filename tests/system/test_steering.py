@@ -81,8 +81,7 @@ def test_a_first_round_gets_a_real_plan_and_a_pause_uploads_a_local_save(fleet):
     fleet.submit(
         steps=100_000, deadline="10h", checkpoint="adaptive", params={"step_seconds": 0.01}
     )
-    wait_for(lambda: fleet.device("a").miss_probability is not None)
-    assert fleet.device("a").interval > 100
+    wait_for(lambda: (fleet.device("a").interval or 0) > 100)
 
     fleet.client.steer_job("job", "pause")
     wait_for(lambda: events(agent, "stopped"))

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from emberfl_aggregator.decisions.schedule import LEAST_TIMED
+from emberfl_shared.job_spec import JobSpec
+
 MOST_APART = 3.0  # Their geometric mean is then within a factor of two of both.
 HABIT = 3  # So many long rounds among the latest are no accident, and more will come.
 JITTER = 0.25  # of one round
@@ -38,6 +41,12 @@ class Course:
     held_up: bool  # by a device that is off or failing
     patience: float  # for which the open round may still wait
     absence: float  # for which a later round may wait for a device that has just gone
+
+
+def may_gain_spares(spec: JobSpec, cohort: int, timed: int, online: int) -> bool:
+    """Whether its rounds may yet get much quicker, once enough devices are timed to look uneven."""
+    is_left_open = spec.over_select is None and spec.most_staleness > 0 and not spec.close_at
+    return is_left_open and timed < LEAST_TIMED <= online and online > cohort + 1
 
 
 def pace(past: Sequence[Took], typical: float | None, slowest: float) -> Bounds | None:

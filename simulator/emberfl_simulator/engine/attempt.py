@@ -14,6 +14,7 @@ from emberfl_aggregator.decisions import planning
 from emberfl_aggregator.decisions.orchestration.plans import plan_for
 from emberfl_aggregator.decisions.orchestration.records import RoundRecord
 from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.updates.catalog import COMPRESSIONS, LONGEST_CHAIN
 from emberfl_shared.wire.protocol import Plan
 from emberfl_simulator.fleet.devices import VirtualDevice
 from emberfl_simulator.results import Cost
@@ -75,21 +76,25 @@ class Attempt:
         self, device: VirtualDevice, spec: JobSpec, made_for: RoundRecord, sizes: Sizes
     ) -> None:
         self.device, self.spec, self.made_for, self._sizes = device, spec, made_for, sizes
-        self.number = number = made_for.number
+        self.number = made_for.number
         self.cut: Cut | None = None  # while it is down
         self.restarted_at: list[int] = []  # the steps that it had reached
         self.cost = Cost()
         self.log: list[Activity] = []  # what really happened
-        self.forecast: float | None = None
+        self.first_plan: Plan | None = None
         self.delivers = False  # whether the stretch in hand ends with the update in
         self.step = self._saved = self._uploaded = self._offered = 0
         self._stretch: list[Activity] = []
         self._began = 0.0
         self._by_step_fault = False
-        has_base = device.model_round is not None and number - device.model_round < spec.keep_models
-        self._to_fetch = sizes.difference if has_base else sizes.whole_model
-        self._to_fetch += self._frozen_lacking()
+        self._to_fetch = self._model_lacking() + self._frozen_lacking()
         self._to_send = sizes.update
+
+    @property
+    def forecast(self) -> float | None:
+        """The first chance of a miss, if an operator would have been shown it."""
+        plan = self.first_plan
+        return plan.miss_probability if plan and not plan.guessed else None
 
     def begin_stretch(self, now: float, risk: planning.Risk) -> float:
         """Returns when it ends, with a delivery or a cut."""
@@ -146,7 +151,7 @@ class Attempt:
         lost = device.spool_loss == 1 or luck.random() < device.spool_loss
         if lost:
             device.model_round, self._saved, self._offered = None, self._uploaded, self._uploaded
-            self._to_fetch = self._sizes.whole_model + self._sizes.checkpoint * bool(self._saved)
+            self._to_fetch = self._model_lacking() + self._sizes.checkpoint * bool(self._saved)
             device.holds_frozen = False
             self._to_fetch += self._frozen_lacking()
             self._to_send = self._sizes.update
@@ -164,6 +169,16 @@ class Attempt:
         self.log += [Activity("down", now, powered), Activity("restart", powered, device.booted_at)]
         return lost
 
+    def _model_lacking(self) -> float:
+        spec, sizes = self.spec, self._sizes
+        # With no other model, a device builds the one of round 1 from the seed.
+        if (held := self.device.model_round or (None if spec.initial_weights else 1)) is None:
+            return sizes.whole_model
+        behind = self.number - held
+        if COMPRESSIONS[spec.compression].chained and behind <= LONGEST_CHAIN:
+            return min(behind * sizes.difference, sizes.whole_model)
+        return min(behind, 1) * sizes.difference if behind < spec.keep_models else sizes.whole_model
+
     def _frozen_lacking(self) -> float:
         device = self.device
         return 0 if device.builds_frozen or device.holds_frozen else self._sizes.frozen
@@ -179,8 +194,7 @@ class Attempt:
             if plan is None or (plan.saves and step >= plan.saves[-1]):
                 costs = costs_of(device, self._sizes, self._began)
                 plan = plan_for(self.spec, self.made_for, costs, risk, (step, step, offered), time)
-                if self.forecast is None:
-                    self.forecast = plan.miss_probability
+                self.first_plan = self.first_plan or plan
             count = min(plan.next_save(step) or steps, steps) - step
             self._by_step_fault = count >= steps_to_fault
             count = int(min(count, steps_to_fault))

@@ -44,6 +44,10 @@ class Workforce:
         attempt = self.attempts.pop(name)
         if name in self._in_stretch:
             self._end_stretch(attempt)
+        if attempt.cut:
+            device, silence = attempt.device, self._clock.now - attempt.cut.at
+            lesson = planning.went_missing(device.history, self._history, silence)
+            device.history, self._history = lesson
         self._cost.add(attempt.cost)
 
     def take_cost(self) -> Cost:
@@ -72,7 +76,8 @@ class Workforce:
     def _returns(self, attempt: Attempt, down_seconds: float, spool_lost: bool | None) -> None:
         """As on real devices, a fault is heard of only now, and the spool only at a resume."""
         device = attempt.device
-        self._learn(device, lambda history: history.faulted().was_down(down_seconds))
+        lesson = planning.came_back(device.history, self._history, 1, down_seconds)
+        device.history, self._history = lesson
         if attempt.cut and self.is_open(attempt):
             attempt.restarted_at.append(attempt.cut.step)
             self._learn(device, lambda h: h.restarted(device.restart_seconds, spool_lost))

@@ -21,4 +21,5 @@ def plan_for(
         work = candidates.seconds_to_finish(spec, costs, 0)
         deadline_at += waiting.own_deadline(deadline, work) - deadline
     seconds_left = max(deadline_at - now, 0) if made_for.state == "open" else 0
-    return plan(spec.with_deadline(deadline), costs, risk, Position(*steps, seconds_left))
+    position = Position(*steps, seconds_left, first_round=made_for.number == 1)
+    return plan(spec.with_deadline(deadline), costs, risk, position)

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 from emberfl_aggregator.decisions.planning.inputs import Risk
 
-# A new fleet is taken to have had one fault in this much work, the rate of Kim & Lee's Table 2,
-# and to have lost a spool to it.
+# A new fleet is taken to have had one fault in this much work, the rate of Kim & Lee's Table 2.
+# Each real fault halves it, or it would drown the record of a fleet whose rounds take minutes.
 PRIOR_SECONDS = 12 * 3600.0
+# A spool on a disk seldom goes. The guess weighs less than one restart, as fleets tend to be alike.
+PRIOR_SPOOL_LOSS, PRIOR_RESTARTS = 0.05, 1 / 3
+SURE_LOSSES = 2  # A device that loses its spool so often in a row is taken to keep nothing.
 
 # How many of a device's own faults, long outages or restarts weigh as much as the fleet's record.
 FLEET_FAULTS = 1.5
@@ -21,9 +24,11 @@ FLEET_RESTARTS = 6.0
 # The past fades with each fault and not with time, so that rare faults are not forgotten.
 KEPT_PER_FAULT = 1 - 1 / 500
 RECENT_KEPT_PER_FAULT = 1 - 1 / 16
+AMPLE_FAULTS = 250
 
 DOWNTIME_BINS = 20  # Bin i holds downtimes of about 2^i seconds; the last, days and longer.
 FIRST_LONG_BIN = 10  # An outage is long from 12 minutes on.
+LONG_SECONDS = 2 ** (FIRST_LONG_BIN - 0.5)
 QUANTILES = 48
 _PRIOR_LAW = (0.0,) * 6 + (1.0,) * (DOWNTIME_BINS - 6)  # Until one returns: a minute.
 KEPT_PER_RETURN = 1 - 1 / 2000
@@ -45,6 +50,8 @@ class History(NamedTuple):
     restart_seconds: float = 0.0
     spools_seen: float = 0.0
     spools_lost: float = 0.0
+    lost_in_a_row: int = 0
+    presumed_down: float = 0.0  # the downtime that the fleet counts for it, until it is back
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "History":
@@ -68,8 +75,11 @@ class History(NamedTuple):
             *self[4:],
         )
 
-    def was_down(self, seconds: float) -> "History":
-        downtimes = [weight * KEPT_PER_RETURN for weight in self.downtimes]
+    def was_down(self, seconds: float, presumed: float = 0.0) -> "History":
+        """In place of the `presumed` downtime, if one has been counted."""
+        downtimes = [weight * (1 if presumed else KEPT_PER_RETURN) for weight in self.downtimes]
+        if presumed:
+            downtimes[_bin(presumed)] = max(downtimes[_bin(presumed)] - 1, 0)
         downtimes[_bin(seconds)] += 1
         totals, settled = list(accumulate(downtimes)), self.settled_downtimes
         shares = [below / totals[-1] for below in totals]
@@ -85,12 +95,34 @@ class History(NamedTuple):
             self.restart_seconds * KEPT_PER_FAULT + seconds,
             self.spools_seen * KEPT_PER_FAULT + (spool_lost is not None),
             self.spools_lost * KEPT_PER_FAULT + bool(spool_lost),
+            self.lost_in_a_row if spool_lost is None else (self.lost_in_a_row + 1) * spool_lost,
+            self.presumed_down,
         )
+
+
+def went_missing(own: History, fleet: History, silence: float) -> tuple[History, History]:
+    """Work has ended with its device still away, and it is taken to stay away as long again.
+
+    Were an outage counted only at its end, a young fleet would know none of its longest.
+    """
+    if own.presumed_down or silence < LONG_SECONDS:
+        return own, fleet
+    return own._replace(presumed_down=2 * silence), fleet.faulted().was_down(2 * silence)
+
+
+def came_back(own: History, fleet: History, faults: int, down: float) -> tuple[History, History]:
+    """It tells of so many faults, after `down` seconds away."""
+    presumed = own.presumed_down
+    for fault in range(faults):
+        own, fleet = own.faulted(), fleet if presumed and not fault else fleet.faulted()
+    if faults or presumed:
+        fleet = fleet.was_down(down, presumed)
+    return (own.was_down(down) if faults else own)._replace(presumed_down=0.0), fleet
 
 
 def learn(own: History, fleet: History) -> Risk:
     """Long outages have their own rate, as a device's flickers say little about them."""
-    fleet_rate = (fleet.faults + 1) / (fleet.seconds + PRIOR_SECONDS)
+    fleet_rate = (fleet.faults + 1) / (fleet.seconds + PRIOR_SECONDS / 2**fleet.faults + 1)
     law = fleet.settled_downtimes or _PRIOR_LAW
     fleet_long = _long_share(fleet, 0.0)
     own_long = _long_share(own, fleet_long)
@@ -102,15 +134,23 @@ def learn(own: History, fleet: History) -> Risk:
     )
     long_rate = _rate(own.faults * own_long, own.seconds, fleet_rate * fleet_long, FLEET_OUTAGES)
     fleet_restart = fleet.restart_seconds / fleet.restarts if fleet.restarts else 0.0
-    fleet_loss = (fleet.spools_lost + 1) / (fleet.spools_seen + 1)
     return Risk(
         fault_rate=brief_rate + long_rate,
         downtimes=_quantiles(law, _coarse(QUANTILES * long_rate / (brief_rate + long_rate))),
         restart_seconds=(own.restart_seconds + fleet_restart) / (own.restarts + 1),
-        spool_loss=(own.spools_lost + FLEET_RESTARTS * fleet_loss)
-        / (own.spools_seen + FLEET_RESTARTS),
+        spool_loss=_spool_loss(own, fleet),
         learned=True,
+        own_seconds=own.seconds,
+        # Its seconds fade with its faults, so a record of many would never look long.
+        fleet_seconds=math.inf if fleet.faults >= AMPLE_FAULTS else fleet.seconds,
     )
+
+
+def _spool_loss(own: History, fleet: History) -> float:
+    guessed = PRIOR_SPOOL_LOSS * PRIOR_RESTARTS
+    fleet_loss = (fleet.spools_lost + guessed) / (fleet.spools_seen + PRIOR_RESTARTS)
+    usual = (own.spools_lost + FLEET_RESTARTS * fleet_loss) / (own.spools_seen + FLEET_RESTARTS)
+    return max(usual, min(own.lost_in_a_row / SURE_LOSSES, 1))
 
 
 def _long_share(history: History, default: float) -> float:

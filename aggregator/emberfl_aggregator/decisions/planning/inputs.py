@@ -19,6 +19,9 @@ class Risk:
     restart_seconds: float = 0.0  # from being back to training again
     spool_loss: float = 1.0  # the share of faults that take the local checkpoints with them
     learned: bool = False
+    # The work that it rests on.
+    own_seconds: float = math.inf
+    fleet_seconds: float = math.inf
 
     @classmethod
     def known(
@@ -64,3 +67,4 @@ class Position:
     saved_step: int
     uploaded_step: int
     seconds_left: float
+    first_round: bool = False  # of its job

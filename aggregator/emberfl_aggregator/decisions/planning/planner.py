@@ -10,6 +10,7 @@ from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.wire.protocol import Plan
 
 MAX_SAVES = 64
+KNOWN_AFTER = 20  # assignments' worth of work: one miss among them is five points
 _ROUNDING = 1e-9  # Finishing exactly at the deadline counts.
 _NOTICEABLE = 0.85  # An interval under this share of the steady one is the deadline's doing.
 
@@ -32,7 +33,10 @@ def plan(
     elif not step:
         doubling = [2**i for i in range(spec.steps.bit_length() + 1)]
         reason = "its speed is not measured yet, so it saves early"
-        return Plan(interval=1, saves=doubling, reason=reason)
+        uploads = spec.checkpoint == "paper" or pricing.uploads_every_save(risk)
+        return Plan(
+            interval=1, saves=doubling, upload_interval=1 if uploads else None, reason=reason
+        )
     elif spec.checkpoint == "paper":
         interval, reason = _paper(spec, costs, risk, step)
     else:
@@ -42,7 +46,8 @@ def plan(
     slack = _slack(spec, costs, position, step)
     model = pricing.model(spec, costs, risk, step, slack, interval or spec.steps, precise)
     miss = _miss_probability(model, program.solve(model), position, slack)
-    return Plan(interval=interval, reason=reason, miss_probability=miss)
+    guessed = _is_guess(spec.steps * step, risk, position, slack)
+    return Plan(interval=interval, reason=reason, miss_probability=miss, guessed=guessed)
 
 
 def _paper(spec: JobSpec, costs: Costs, risk: Risk, step: float) -> tuple[int, str]:
@@ -88,11 +93,14 @@ def _adaptive(
             spec, saves, interval, steady
         )
     remarks = [verdict, *_remarks(costs, risk, interval, uploads)]
+    if guessed := _is_guess(spec.steps * step, risk, position, slack):
+        remarks.append("the fleet is too new for its faults to be more than a guess")
     return Plan(
         interval=interval,
         saves=saves,
         upload_interval=uploads,
         miss_probability=_miss_probability(model, table, position, slack),
+        guessed=guessed,
         reason=f"{'; '.join(remarks)} ({_facts(costs, pricing.fault_rate(costs, risk), step)})",
     )
 
@@ -116,6 +124,13 @@ def _miss_probability(
         return float(slack < 0)
     on_time = table.on_time.item(_state(model, table, position.saved_step, slack))
     return round(min(max(1 - on_time, 0.0), 1.0), 4)
+
+
+def _is_guess(work: float, risk: Risk, position: Position, slack: float) -> bool:
+    """Whether too little has been seen for a forecast. A miss that is certain needs no record."""
+    # A large fleet soon has the seconds, but nobody is missed before a first round has ended.
+    untried = position.first_round and risk.own_seconds < 2 * work
+    return slack >= 0 and (untried or risk.fleet_seconds < KNOWN_AFTER * work)
 
 
 def _saves(

@@ -12,6 +12,9 @@ LOW_CHARGE, VERY_LOW_CHARGE = 40.0, 20.0
 # At or below this charge the battery itself is a fault to come, each percent lasting so long.
 NEARLY_EMPTY, SECONDS_PER_PERCENT = 10.0, 120.0
 
+# Data costs money and wakes the radio, however fast the link: a megabyte is worth so much training.
+SECONDS_PER_MEGABYTE = 60.0
+
 _LEAST_HAZARD, _MOST_HAZARD = 2.0**-40, 32.0
 _MOST_STEPS = 2.0**50
 
@@ -50,6 +53,8 @@ def prices(spec: JobSpec, costs: Costs, risk: Risk, step: float) -> tuple[float,
         save, upload = save * scale, upload * scale
     if uploads_every_save(risk):
         save, upload = save + upload, 0.0
+    elif spec.checkpoint_cost is None and costs.bandwidth != 0:
+        upload += costs.checkpoint_bytes / 1e6 * SECONDS_PER_MEGABYTE / step
     return min(max(save, 1 / _MOST_STEPS), _MOST_STEPS), upload
 
 

@@ -7,6 +7,7 @@ from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.lanes import Moment
 from emberfl_aggregator.service import queries, spending
 from emberfl_aggregator.service.context import Transaction
+from emberfl_aggregator.service.rounds import fault_history
 from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, SegmentRow, UploadRow
 
 MOST_SAVES_MARKED, MOST_MARKS = 120, 300
@@ -33,7 +34,9 @@ def record_end(tx: Transaction, assignment: AssignmentRow) -> None:
     if assignment.ended_at is None:
         assignment.ended_at = tx.now
         _add_to_totals(tx, assignment)
-    tx.wake.add(assignment.device)
+        if assignment.state == "missed":
+            fault_history.note_missed(tx, assignment)
+    tx.wake.update((assignment.device, assignment.holder))
 
 
 def forget(tx: Transaction, job: JobRow, which: ColumnElement[bool]) -> None:

@@ -160,14 +160,19 @@ class Progress:
 
     def _pace(self, job: JobRow, latest: RoundRow, online: int) -> time_left.Bounds | None:
         recent = [row for row in recent_rounds(self.session, job) if row.updates]
+        # Rounds with spare devices do not wait for the slow, so those before them say little.
+        while recent and recent[-1].spares <= 0 < max(row.spares for row in (latest, *recent)):
+            recent.pop()
         if not recent:
             return None
         is_here = col(DeviceRow.expected_by) >= self.heard_until
         measured = select(ParticipantRow.work_seconds).join(DeviceRow)
         measured = measured.where(ParticipantRow.job == job.name, is_here, queries.IS_USABLE)
         speeds = [s for s in self.session.connection().scalars(measured).all() if s]
-        typical, slowest = schedule.typical(speeds), 0.0
-        if waiting.waits_for_slow(queries.spec_of(job), latest.number, latest.number):
+        spec, typical, slowest = queries.spec_of(job), schedule.typical(speeds), 0.0
+        if time_left.may_gain_spares(spec, latest.cohort, len(speeds), online):
+            return None
+        if waiting.waits_for_slow(spec, latest.number, latest.number):
             slowest = max(speeds, default=0) * min(latest.cohort / max(online, 1), 1)
 
         end = case(
