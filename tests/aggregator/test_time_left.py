@@ -4,7 +4,14 @@ import random
 
 import pytest
 
-from emberfl_aggregator.decisions.time_left import Bounds, Course, Took, estimate, pace
+from emberfl_aggregator.decisions.time_left import (
+    Bounds,
+    Course,
+    Took,
+    estimate,
+    has_just_gained_spares,
+    pace,
+)
 from emberfl_aggregator.service import paging
 from emberfl_aggregator.service.views import job_views
 from tests.support.scripted import ok, weights
@@ -102,12 +109,26 @@ def test_in_the_ordinary_case_it_is_shown_and_a_pause_is_no_round_time(server):
 
 
 @pytest.mark.long
-def test_it_is_withheld_until_an_uneven_fleets_rounds_have_their_spare_devices(server):
+def test_it_is_withheld_while_an_uneven_fleets_rounds_change_their_pace(server):
     run = Run(server, **{f"d{n}": 2 + 14 * (n % 3 == 0) for n in range(10)})
-    run.submit(rounds=8, devices_per_round=3, final_evaluation=False)
+    run.submit(rounds=12, devices_per_round=3, final_evaluation=False)
     run.finish()
-    assert all(job.seconds_left is None for _, job in run.seen if job.rounds_done < 4)
+    assert all(job.seconds_left is None for _, job in run.seen if job.rounds_done < 6)
     assert holds(run.ratios())
+
+
+@pytest.mark.parametrize(
+    ("spares", "withheld"),
+    [
+        ([0, 0], False),
+        ([3, 3], False),
+        ([3, 0], True),
+        ([3, 0, 3, 0], True),
+        ([3] * 4 + [0], False),
+    ],
+)
+def test_three_rounds_with_spares_show_the_new_pace(spares, withheld):
+    assert has_just_gained_spares(spares) == withheld
 
 
 @pytest.mark.long

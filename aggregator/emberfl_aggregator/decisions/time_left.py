@@ -49,6 +49,12 @@ def may_gain_spares(spec: JobSpec, cohort: int, timed: int, online: int) -> bool
     return is_left_open and timed < LEAST_TIMED <= online and online > cohort + 1
 
 
+def has_just_gained_spares(spares: Sequence[int]) -> bool:
+    """`spares` is by round, from the open one back. Too few have them to show the new pace."""
+    with_spares = [age for age, count in enumerate(spares) if count > 0]
+    return bool(with_spares) and with_spares[-1] < min(HABIT, len(spares) - 1)
+
+
 def pace(past: Sequence[Took], typical: float | None, slowest: float) -> Bounds | None:
     """`past` is newest first. The others are seconds a round, by the devices' measured steps."""
     if not past:

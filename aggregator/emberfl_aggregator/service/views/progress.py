@@ -155,15 +155,14 @@ class Progress:
             patience=max(self.deadline_of(job, row) - now, row.deadline * (now > row.deadline_at)),
             absence=max((last_gone or 0) + row.deadline - now, 0),
         )
+        if job.upstream and row.state in ("closed", "dropped"):
+            return _Running("waiting", "waiting for the upstream", course)
         stage = KINDS[row.kind].title or f"round {row.number}"
         return _Running(status, f"{stage}: {reason}", course)
 
     def _pace(self, job: JobRow, latest: RoundRow, online: int) -> time_left.Bounds | None:
         recent = [row for row in recent_rounds(self.session, job) if row.updates]
-        # Rounds with spare devices do not wait for the slow, so those before them say little.
-        while recent and recent[-1].spares <= 0 < max(row.spares for row in (latest, *recent)):
-            recent.pop()
-        if not recent:
+        if not recent or time_left.has_just_gained_spares([r.spares for r in (latest, *recent)]):
             return None
         is_here = col(DeviceRow.expected_by) >= self.heard_until
         measured = select(ParticipantRow.work_seconds).join(DeviceRow)
@@ -216,6 +215,8 @@ def recent_rounds(session: Session, job: JobRow) -> Sequence[RoundRow]:
 
 
 def _rest(job: JobRow) -> str:
+    if job.upstream:
+        return "waiting for the upstream's next run"
     due = run_times.local_time(job.spec["every"], job.next_run_at or 0)
     start = f", from the model of round {job.restart_round}" * bool(job.restart_round)
     return f"run {job.runs_done} is done; the next begins on {due}{start}"
