@@ -8,9 +8,11 @@ import resource
 import sys
 import time
 from contextlib import suppress
+from functools import lru_cache
 
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 TLS_BUFFER_BYTES = 256 << 10  # uvloop's, for each connection
+REUSED_BLOCK_BYTES, SPARE_HEAP_BYTES = 2 << 20, 16 << 20
 COLLECTING_SHARE, LEAST_COLLECTION_GAP = 0.002, 10.0  # of all time, and in seconds
 
 
@@ -21,11 +23,19 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def keep_the_heap_small() -> None:
+@lru_cache(maxsize=1)  # so that only a change does anything
+def fit_the_heap(*, crowded: bool) -> None:
+    """In a crowd each TLS buffer is mapped apart, so that its unused part costs nothing.
+
+    That has every piece of a transfer faulted in anew, so with few connections memory is reused.
+    """
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # Or the next connections' buffers would keep what was freed.
+        mallopt = libc.mallopt
         mallopt(_M_ARENA_MAX, 1)  # Each thread's own heap would keep a freed model's worth.
-        mallopt(_M_MMAP_THRESHOLD, TLS_BUFFER_BYTES)  # The unused part of one then costs nothing.
+        mallopt(_M_MMAP_THRESHOLD, TLS_BUFFER_BYTES if crowded else REUSED_BLOCK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, TLS_BUFFER_BYTES // 2 if crowded else SPARE_HEAP_BYTES)
 
 
 def shorten_switch_interval() -> None:

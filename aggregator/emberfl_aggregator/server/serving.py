@@ -71,6 +71,11 @@ class _Server(uvicorn.Server):
         for task in tasks:
             task.cancel()
 
+    async def on_tick(self, counter: int) -> bool:
+        crowded = len(self.server_state.connections) > connections.FEW_CONNECTIONS
+        process.fit_the_heap(crowded=crowded)
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._aggregator.stopping = True
         self._aggregator.wakeups.wake(None)
@@ -100,7 +105,7 @@ def serve(
     webhook_url = webhook_url and webhook.checked(webhook_url)
     state = urls.state
     process.allow_many_connections()
-    process.keep_the_heap_small()
+    process.fit_the_heap(crowded=False)
     process.shorten_switch_interval()
     with holding(state), addresses.bind(listen) as listener:
         advertised = advertised or addresses.default_addresses(listener)
