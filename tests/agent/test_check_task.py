@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.fleet import TASKS, run
+from tests.support.fronts import write_pictures
 from tests.support.samples import write_samples
 from tests.support.warm import run_agent
 
@@ -39,6 +40,13 @@ def test_the_example_of_the_docs_passes(tmp_path):
     verdict = check(task, tmp_path, "--job", EXAMPLES / "own_job.toml")
     assert verdict["findings"] == having(verdict, "ok")
     assert verdict["step_seconds"] > 0 and verdict["checkpoint_bytes"] > 128 * 64
+
+
+@pytest.mark.slow
+def test_inputs_that_are_wrongly_called_fixed_fail(tmp_path):
+    task = f"{TASKS.with_name('fronts.py')}:Flipping"
+    (failed,) = having(check(task, write_pictures(tmp_path)), "failed")
+    assert "they are not fixed" in failed["detail"] and "fixed_inputs = False" in failed["remedy"]
 
 
 def test_each_piece_of_lost_state_is_named(tmp_path):

@@ -47,6 +47,23 @@ def test_it_learns(tmp_path, data, model):
     assert accuracy_after(job, rounds=1) == 1
 
 
+def test_it_freezes_what_comes_before_train_from():
+    model = Images(PARAMS | {"train_from": "hidden2"}).model()
+    assert {name.partition(".")[0] for name in sent(layout_of(model))} == {"hidden2", "fc"}
+    with pytest.raises(EmberError, match="choose from conv1, conv2, hidden1"):
+        Images(PARAMS | {"train_from": "relu1"}).model()
+    with pytest.raises(EmberError, match="not both"):
+        Images(PARAMS | {"train_from": "fc", "head_only": True}).model()
+
+
+def test_a_subclass_that_may_augment_has_no_fixed_inputs():
+    class Flipped(Images):
+        def expand(self, features):
+            return super().expand(features).flip(-1)
+
+    assert Images(PARAMS).fixed_inputs and not Flipped(PARAMS).fixed_inputs
+
+
 def test_pictures_that_arrive_during_a_cut_wait_a_round(tmp_path, data):
     job = Job(tmp_path / "spool", "images", data, params=PARAMS, steps=30)
     training, validation = sides(data)

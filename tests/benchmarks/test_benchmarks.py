@@ -24,6 +24,7 @@ from emberfl_agent.tasks import idx
 from emberfl_aggregator.service.context import Heartbeats
 from emberfl_cli.local import LocalAgent, Service
 from emberfl_cli.main import main as emberfl
+from tests.agent.test_task_images import paint
 from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
@@ -126,6 +127,13 @@ def test_defences_honest(run, mnist, monkeypatch):
 
 def test_defences_shifted(run, mnist):
     assert "3 sites" in run(f"defences shifted mnist {mnist} --sites 3 --rounds 1", SEEDS=(1,))
+
+
+@pytest.mark.long
+def test_frozen_front(run, tmp_path):
+    paint(tmp_path / "pictures", range(20))
+    line = f"frozen_front {tmp_path / 'pictures'} --rounds 2 --steps 5 --batch-size 8 --size 16"
+    assert "| Ratio |" in run(line)
 
 
 def test_fuzz(tmp_path):
