@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_128_digest
 
 from emberfl_agent.storage.front_store import FrontStore
 from emberfl_agent.trainer.fingerprints import digest, own_attributes
@@ -122,7 +123,7 @@ class FrontCache:
         facts = (*self._provenance, *_processor(row.device), front.names, *kind[1:])
         identity = hashlib.sha256(f"{facts} {digest(settings)}".encode())
         identity.update(raw_bytes(to_array(example)))
-        self._kinds[kind] = _Kind(identity.digest(), example, settings)
+        self._kinds[kind] = _Kind(identity.digest()[:16], example, settings)
         return self._kinds[kind]
 
 
@@ -160,9 +161,8 @@ def _plainly(front: Front, value: Tensor) -> Tensor:
 
 
 def _key(identity: bytes, row: Array) -> bytes:
-    key = hashlib.sha256(identity)
-    key.update(raw_bytes(row))
-    return key.digest()
+    """SHA-256 would take a third of a cached step, and no other party chooses the inputs."""
+    return identity + xxh3_128_digest(raw_bytes(row))
 
 
 def _is_autocast() -> bool:
