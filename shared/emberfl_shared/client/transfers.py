@@ -21,6 +21,7 @@ BULK_SECONDS, LARGEST_BULK_PART = 0.2, 8_000_000
 _CHUNK_BYTES = 1 << 18
 SYNC_BYTES = 1 << 18  # of a download, at most this much is lost to a power cut on a slow link
 SYNC_SECONDS = 0.2
+FAST_LINK, FAST_SYNC_SECONDS = 20e6, 1.0  # bytes a second, at which syncing rivals downloading
 _MEMORY = 0.9  # the weight that earlier parts keep in the bandwidth
 _TUS = {"tus-resumable": TUS_VERSION}
 
@@ -47,6 +48,12 @@ class _Part:
 def part_size(bandwidth: float) -> int:
     usual = min(bandwidth * PART_SECONDS, LARGEST_PART)
     return int(max(SMALLEST_PART, usual, bandwidth * BULK_SECONDS))
+
+
+def is_sync_due(size: int, seconds: float) -> bool:
+    """Of a download that has brought `size` bytes since the last sync."""
+    is_fast = size > FAST_LINK * seconds
+    return size >= SYNC_BYTES and seconds > (FAST_SYNC_SECONDS if is_fast else SYNC_SECONDS)
 
 
 class Transfers:
@@ -102,10 +109,7 @@ class Transfers:
                 file.write(chunk)
                 file.flush()
                 self._link.count(len(chunk))
-                if (
-                    file.tell() - synced >= SYNC_BYTES
-                    and time.monotonic() - synced_at > SYNC_SECONDS
-                ):
+                if is_sync_due(file.tell() - synced, time.monotonic() - synced_at):
                     os.fsync(file.fileno())
                     synced, synced_at = file.tell(), time.monotonic()
 
