@@ -1,8 +1,13 @@
 """The `emberfl-agent` command."""
 
+import sys
+
 import click
 
 from emberfl_shared.system.commands import SETTINGS, LazyCommand, Program
+
+# httpx would load rich and pygments for a command of its own, which is 4 MiB of an idle agent.
+sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 COMMANDS = (
     ("check-task", "diagnostics:check_task", "Test that a task loses nothing across a kill."),

@@ -25,8 +25,11 @@ def test_the_boot_tells_a_power_cut_from_a_crash(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("emberfl_agent.daemon.agent", "numpy"), ("emberfl_aggregator.server.serving", "torch")],
+    [
+        ("emberfl_agent.main, emberfl_agent.daemon.agent", {"numpy", "rich"}),
+        ("emberfl_aggregator.server.serving", {"torch", "ml_dtypes"}),
+    ],
 )
 def test_long_lived_processes_stay_light(module, unwanted):
-    check = f"import sys, {module}; assert {unwanted!r} not in sys.modules"
+    check = f"import sys, {module}; assert not {unwanted!r} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

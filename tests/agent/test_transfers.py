@@ -14,7 +14,7 @@ import pytest
 
 from emberfl_shared.client import transfers
 from emberfl_shared.client.link import Link, RefusedError, UnreachableError
-from emberfl_shared.client.transfers import Transfers, part_size
+from emberfl_shared.client.transfers import Transfers, is_sync_due, part_size
 from emberfl_shared.wire.protocol import (
     TUS_CONTENT_TYPE,
     CheckIn,
@@ -211,6 +211,11 @@ def test_a_large_checkpoint_passes_a_body_limit_and_a_cut_near_its_end(caller, r
 def test_parts_outgrow_a_megabyte_only_on_a_very_fast_link():
     assert [part_size(bits / 8) for bits in (1e4, 1e6, 1e7, 4e7)] == [16_000, 125_000, MB, MB]
     assert part_size(1e8 / 8) > 2 * MB
+
+
+def test_only_a_very_fast_download_is_synced_less_often():
+    assert is_sync_due(300_000, 0.25) and not is_sync_due(100_000, 5)
+    assert is_sync_due(110 * MB, 1.1) and not is_sync_due(25 * MB, 0.25)
 
 
 @pytest.mark.parametrize("hangs_up", [False, True])
