@@ -7,7 +7,8 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import click
@@ -35,6 +36,17 @@ def pages(devices: int, rounds: int) -> dict[str, str]:
     }
 
 
+@contextmanager
+def browser_of(aggregator: LocalAggregator) -> Iterator[httpx.Client]:
+    with aggregator.client() as client:
+        url, token, tls = client.profile.url, client.profile.token, client.profile.ssl_context()
+    with httpx.Client(
+        base_url=f"{url}/dashboard/", verify=tls, trust_env=False, timeout=60
+    ) as http:
+        http.post("login", data={"secret": token}, headers={"origin": url})
+        yield http
+
+
 @click.command(help=__doc__)
 @click.option("--devices", type=click.IntRange(1), default=10_000)
 @click.option("--rounds", type=click.IntRange(1), default=1_000)
@@ -49,16 +61,7 @@ def main(devices: int, rounds: int, cohort: int, repeats: int) -> None:
         aggregator = LocalAggregator(state)
         stack.callback(aggregator.cut)
         aggregator.start()
-        profile = stack.enter_context(aggregator.client()).profile
-        browser = stack.enter_context(
-            httpx.Client(
-                base_url=f"{profile.url}/dashboard/",
-                verify=profile.ssl_context(),
-                trust_env=False,
-                timeout=60,
-            )
-        )
-        browser.post("login", data={"secret": profile.token}, headers={"origin": profile.url})
+        browser = stack.enter_context(browser_of(aggregator))
         process, slowest = psutil.Process(aggregator.pid), 0.0
         print("| Page | Median | Slowest | Aggregator's CPU | Sent |\n|---|---|---|---|---|")
         for name, path in pages(devices, rounds).items():

@@ -1,5 +1,6 @@
 """Transactions, with one writer at a time and every commit synced. This is the SQLite form."""
 
+import json
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import alembic.command
 import alembic.config
 import alembic.util
+import pydantic_core
 from sqlalchemy import (
     URL,
     Connection,
@@ -116,7 +118,13 @@ def open_sqlite(path: Path) -> Database:
     if not path.exists():  # Closing any descriptor of the file would drop this process's locks.
         path.touch(mode=0o600)  # SQLite gives its journal the same mode.
     url = URL.create("sqlite", database=str(path))
-    engine = create_engine(url, max_overflow=-1, hide_parameters=True)  # One is the CA's key.
+    engine = create_engine(
+        url,
+        max_overflow=-1,
+        pool_use_lifo=True,  # Each connection that is used fills a cache of its own.
+        hide_parameters=True,  # One is the CA's key.
+        json_deserializer=_from_json,
+    )
     event.listen(engine, "connect", _configure)
     event.listen(engine, "begin", _begin)
     database = Database(engine, str(path))
@@ -128,6 +136,13 @@ def alembic_config(connection: Connection) -> alembic.config.Config:
     config = alembic.config.Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     return config
+
+
+def _from_json(text: str) -> Any:
+    try:
+        return pydantic_core.from_json(text)  # A fifth of the time, and a device has ten of them.
+    except ValueError:  # It refuses lone surrogates and deep nesting.
+        return json.loads(text)
 
 
 def _configure(connection: Any, _record: object) -> None:

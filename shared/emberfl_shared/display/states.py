@@ -20,6 +20,7 @@ def word(state: str) -> str:
 
 
 @lru_cache(maxsize=2**15)
+@lru_cache(maxsize=2**14)  # A fleet's names are sorted for every page.
 def natural(name: str) -> tuple[str, str]:
     """Sorts `node-2` before `node-10`, and capitals among the rest."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(63), name.casefold()), name

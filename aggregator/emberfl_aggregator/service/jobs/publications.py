@@ -1,8 +1,8 @@
 """Signed task code, which the aggregator only passes on. It is for each device to verify."""
 
 import hashlib
-from collections.abc import Sequence
 
+from sqlalchemy import String, cast
 from sqlmodel import Session, col, select
 
 from emberfl_aggregator.decisions.publishing import DIFFERS, FITS
@@ -10,7 +10,7 @@ from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.rounds import task_versions
-from emberfl_aggregator.store.tables import DeviceRow, JobRow, OfferRow, PublicationRow
+from emberfl_aggregator.store.tables import DeviceRow, JobRow, PublicationRow
 from emberfl_shared.errors import EmberError
 from emberfl_shared.publishing import archives, signatures
 from emberfl_shared.views import ENDED
@@ -51,15 +51,14 @@ def publish(aggregator: Aggregator, actor: str, request: PublishRequest) -> bool
             )
         story = f"version {signed.version} of {signed.task} was published{' again' * (not is_new)}"
         tx.tell("task_published", story, actor=actor)
-        for device in offering(tx.session, signed.task):
+        names = queries.targeted(signed.task, ()).where(~col(DeviceRow.revoked))
+        tx.wake.update(tx.session.exec(names))
+        has_tried = cast(col(DeviceRow.trials), String) != "{}"
+        for device in tx.session.exec(
+            select(DeviceRow).where(has_tried, col(DeviceRow.name).in_(names))
+        ).all():
             forget_failures(device, signed.task)
-            tx.wake.add(device.name)
     return is_new
-
-
-def offering(session: Session, task: str) -> Sequence[DeviceRow]:
-    query = select(DeviceRow).join(OfferRow).where(OfferRow.task == task, ~col(DeviceRow.revoked))
-    return session.exec(query.order_by(col(DeviceRow.name))).all()
 
 
 def forget_failures(device: DeviceRow, task: str) -> None:

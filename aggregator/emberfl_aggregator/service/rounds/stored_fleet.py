@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 from sqlalchemy import ColumnElement
-from sqlmodel import case, col, false, func, select
+from sqlmodel import case, col, false, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions import schedule
@@ -12,7 +12,7 @@ from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.kinds.base import Kind
 from emberfl_aggregator.decisions.orchestration.records import Measured
 from emberfl_aggregator.decisions.selection import Turns
-from emberfl_aggregator.service import queries
+from emberfl_aggregator.service import paging, queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.service.rounds import (
     assigning,
@@ -43,13 +43,13 @@ class StoredFleet:
         if (roster := self._roster_for(kind)) is not None:
             return len(roster)
         job = self._job
-        usable = queries.usable_by(job, barred_too=kind.asks_everyone)
-        known = queries.eligible_for(job).join(ParticipantRow)
-        in_model = known.where(ParticipantRow.job == job.name, ParticipantRow.counted > 0)
-        allowed = in_model.where(queries.IS_USABLE, ~col(ParticipantRow.barred))
-        names = usable.union(allowed).subquery()
-        unspent = select(func.count()).where(names.c.name.not_in(self._spent(kind)))
-        return self._session.exec(unspent).one()
+        name, its = col(DeviceRow.name), select(ParticipantRow.device).filter_by(job=job.name)
+        in_model = its.where(ParticipantRow.counted > 0, ~col(ParticipantRow.barred))
+        is_fit = queries.is_able(queries.spec_of(job), job.task_needs) & queries.has_its_code(job)
+        if not kind.asks_everyone:
+            is_fit &= name.not_in(its.where(ParticipantRow.barred))
+        belong = queries.eligible_for(job).where(queries.IS_USABLE, is_fit | name.in_(in_model))
+        return paging.count(self._session, belong.where(name.not_in(self._spent(kind))))
 
     def work_seconds(self) -> list[float | None]:
         return liveness.work_seconds(self._session, self._job)

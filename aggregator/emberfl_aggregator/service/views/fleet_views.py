@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, get_args
 
 from sqlalchemy import (
@@ -279,14 +280,18 @@ def _views(session: Session, names: Sequence[str], now: float) -> list[DeviceVie
     found_rows = connection.execute(_with_latest(columns).where(listed(DeviceRow.name)))
     rows = {row.name: row for row in found_rows}
     promoted, barred = promotions.current(session), quarantines(session)
-    return [_view(rows[name], tasks[name], labels[name], promoted, barred, now) for name in names]
+    due = cache(partial(promotions.due, promoted))  # Few devices differ in tasks and labels.
+    return [
+        _view(rows[n], tasks[n], labels[n], due(tuple(tasks[n]), tuple(labels[n])), barred, now)
+        for n in names
+    ]
 
 
 def _view(
     row: Row[Any],
     tasks: list[str],
     labels: list[str],
-    promoted: Sequence[PromotionRow],
+    promoted: Sequence[PromotionRow],  # those that are due to it
     barred: dict[str, str],
     now: float,
 ) -> DeviceView:
@@ -312,9 +317,7 @@ def _view(
         "trains_on": TRAINS_ON.get(device["processor"], device["processor"]),
         "models": {promotion["job"]: promotion["round"] for promotion in held},
         "models_awaited": {
-            due.name: due.round
-            for due in promotions.due(promoted, tasks, labels)
-            if not promotions.is_held(due, shelf)
+            due.name: due.round for due in promoted if not promotions.is_held(due, shelf)
         },
         "step": device["step"] if is_open else None,
         "interval": plan.get("interval"),

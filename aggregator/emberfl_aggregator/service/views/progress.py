@@ -107,7 +107,13 @@ class Progress:
         session, now, row = self.session, self.now, queries.latest_round(self.session, job.name)
         here = (col(DeviceRow.expected_by) >= self.heard_until) & col(DeviceRow.pause).is_(None)
         usable = queries.usable_by(job)
-        online = frozenset(session.connection().scalars(usable.where(here)).all())
+        is_gone = col(DeviceRow.expected_by) < self.heard_until
+        in_one_pass = usable.with_only_columns(
+            func.aggregate_strings(case((here, DeviceRow.name)), " "),
+            func.max(case((is_gone, DeviceRow.last_seen))),
+        )
+        names, last_gone = session.connection().execute(in_one_pass).one()
+        online = frozenset((names or "").split())
         work = _work_for(session, row)
         delivered = {a.device for a in work if a.counted_in == row.number}
         unfinished = [a for a in work if a.state in rounds.UNDECIDED]
@@ -139,10 +145,6 @@ class Progress:
         age, spec = self.seconds_of(job, row), queries.spec_of(job)
         # Its work began in earnest when the last of its devices was free.
         began = max((a.assigned_at for a in work if a.round == row.number), default=row.opened_at)
-        gone = usable.where(DeviceRow.expected_by < self.heard_until)
-        last_gone = session.connection().scalar(
-            gone.with_only_columns(func.max(DeviceRow.last_seen))
-        )
         course = time_left.Course(
             pace=self._pace(job, row, len(online)),
             rounds=0 if spec.only else max(spec.rounds + 1 - max(row.number, 1), 0),

@@ -1,6 +1,7 @@
 """The operator's view of published task code."""
 
 from collections import Counter
+from typing import Any
 
 from sqlmodel import col, select
 
@@ -18,6 +19,7 @@ from emberfl_shared.wire.publications import Publication, key_fingerprint, key_i
 from emberfl_shared.wire.troubles import ERROR_MEANINGS
 
 _TROUBLE_FIRST = ("refused", "awaited", "untrusting")
+_TELLING = "task_codes can trials expected_by run pause"  # Whole rows take ten times as long.
 
 
 def list_publications(aggregator: Aggregator) -> list[PublicationView]:
@@ -47,7 +49,10 @@ def advice(tx: Transaction, job: JobRow) -> list[str]:
 
 def _view(tx: Transaction, row: PublicationRow) -> PublicationView:
     signed = Publication(**row.signed)
-    states = {d.name: _state(d, row, tx.now) for d in publications.offering(tx.session, row.task)}
+    offering = queries.targeted(row.task, ()).where(~col(DeviceRow.revoked))
+    told = offering.add_columns(*(getattr(DeviceRow, name) for name in _TELLING.split()))
+    found = tx.session.connection().execute(told.order_by(col(DeviceRow.name))).all()
+    states = {device.name: _state(device, row, tx.now) for device in found}
     counts = Counter(state for state, _ in states.values())
     lacking = [(n, why) for s in _TROUBLE_FIRST for n, (state, why) in states.items() if state == s]
     unended = select(JobRow).where(JobRow.task == row.task, col(JobRow.state).not_in(ENDED))
@@ -66,11 +71,11 @@ def _view(tx: Transaction, row: PublicationRow) -> PublicationView:
     )
 
 
-def _state(device: DeviceRow, row: PublicationRow, now: float) -> tuple[str, str]:
+def _state(device: Any, row: PublicationRow, now: float) -> tuple[str, str]:
     held = device.task_codes.get(row.task, {}).get("version")
     if held == row.version:
         return "held", ""
-    if rank(held) > rank(row.version):
+    if held and rank(held) > rank(row.version):
         return "refused", f"it has the higher version {held}"
     if device.can is not None and not code_offers.trusts(device, row.key_id):
         return "untrusting", "it does not trust this key, or has no lasting storage for code"

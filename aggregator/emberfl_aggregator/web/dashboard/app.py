@@ -37,6 +37,7 @@ HEADERS = {
     "cross-origin-resource-policy": "same-origin",
     "cache-control": "no-store",
 }
+_MODELS = ("application/octet-stream",)  # gzip would take seconds to save a few percent.
 
 
 def install(api: FastAPI) -> None:
@@ -50,7 +51,7 @@ def install(api: FastAPI) -> None:
     for kind, respond in list(app.exception_handlers.items()):
         app.add_exception_handler(kind, _as_page(respond))
     app.middleware("http")(_add_headers)
-    app.add_middleware(GZipMiddleware, compresslevel=4)
+    app.add_middleware(GZipMiddleware, compresslevel=4, exclude_content_types=_MODELS)
 
     for path in ("/", f"/{MOUNT}"):
         api.add_api_route(path, _to_overview, include_in_schema=False)
