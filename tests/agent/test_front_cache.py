@@ -217,6 +217,8 @@ def test_what_a_task_does_to_its_model_is_respected(tmp_path, computed):
     assert not torch.allclose(teacher(PICTURES), model(PICTURES))
     model.norm.eps = plain.norm.eps = 0.5
     torch.testing.assert_close(model(PICTURES), plain(PICTURES))
+    model.conv.bias.add_(1), plain.conv.bias.add_(1)
+    torch.testing.assert_close(model(PICTURES), plain(PICTURES))
     attacked = PICTURES.clone().requires_grad_()
     model(attacked).sum().backward()
     assert attacked.grad.any()

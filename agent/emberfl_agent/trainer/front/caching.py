@@ -7,7 +7,6 @@ has the same bits whether it is found or not, and losing the store never changes
 
 import hashlib
 from collections.abc import Callable, Sequence
-from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +30,8 @@ class _Kind(NamedTuple):
 
     identity: bytes
     example: Tensor
-    settings: list[object]
+    settings: list[object]  # held, so that their ids stay theirs
+    stamp: list[int]  # It changes when one of them is replaced, or a tensor is written to.
 
 
 class FrontCache:
@@ -89,7 +89,7 @@ class FrontCache:
         return outputs
 
     def _look_up(self, front: Front, inputs: Tensor) -> Tensor:
-        identity, example, _ = self._kind_of(front, inputs[0])
+        identity, example, *_ = self._kind_of(front, inputs[0])
         if not self._store.has_room(self._samples, example.nbytes):
             return _plainly(front, inputs)
         self.names = front.names
@@ -111,19 +111,16 @@ class FrontCache:
     def _kind_of(self, front: Front, row: Tensor) -> _Kind:
         """A made-up sample's output stands for what no name shows, such as the kernels in use."""
         kind, settings = (front, row.dtype, row.shape), _settings_of(front)
-        known = self._kinds.get(kind)
-        if (
-            known
-            and len(known.settings) == len(settings)
-            and all(map(is_, known.settings, settings))
-        ):
+        tensors = (*front.parameters, *(value for value in settings if isinstance(value, Tensor)))
+        stamp = [*map(id, settings), *(tensor._version for tensor in tensors)]  # noqa: SLF001
+        if (known := self._kinds.get(kind)) and known.stamp == stamp:
             return known
         noise = torch.rand(row.shape, generator=torch.Generator().manual_seed(0))
         example = front.output((noise * 2).to(row))
         facts = (*self._provenance, *_processor(row.device), front.names, *kind[1:])
         identity = hashlib.sha256(f"{facts} {digest(settings)}".encode())
         identity.update(raw_bytes(to_array(example)))
-        self._kinds[kind] = _Kind(identity.digest()[:16], example, settings)
+        self._kinds[kind] = _Kind(identity.digest()[:16], example, settings, stamp)
         return self._kinds[kind]
 
 
@@ -161,7 +158,7 @@ def _plainly(front: Front, value: Tensor) -> Tensor:
 
 
 def _key(identity: bytes, row: Array) -> bytes:
-    """SHA-256 would take a third of a cached step, and no other party chooses the inputs."""
+    """SHA-256 would take a third of a cached step, and the inputs are the device's own."""
     return identity + xxh3_128_digest(raw_bytes(row))
 
 
