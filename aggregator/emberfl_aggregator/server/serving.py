@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import ssl
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from emberfl_aggregator.server.certificates import (
 )
 from emberfl_aggregator.service.access import credentials, revocations
 from emberfl_aggregator.service.context import KEEP_HISTORY_SECONDS, Aggregator, Heartbeats
+from emberfl_aggregator.service.peers import dialling
 from emberfl_aggregator.service.refusals import UnauthenticatedError
 from emberfl_aggregator.service.upkeep import background, webhook
 from emberfl_aggregator.store.blobs import FolderStore
@@ -30,7 +32,7 @@ from emberfl_shared.errors import EmberError
 from emberfl_shared.system.durable import write_durably
 from emberfl_shared.system.logs import event
 from emberfl_shared.system.service_manager import keep_notified
-from emberfl_shared.wire.trust import PROFILE_FILE, Profile, hash_secret, new_secret
+from emberfl_shared.wire.trust import PROFILE_FILE, JoinToken, Profile, hash_secret, new_secret
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +100,7 @@ def serve(
     certificate: OperatorCertificate | None = None,
     webhook_url: str | None = None,
     keep_history: float = KEEP_HISTORY_SECONDS,
+    peers: Sequence[JoinToken] = (),
 ) -> None:
     advertised = [addresses.checked(address) for address in advertise]
     if certificate and not advertised:
@@ -121,7 +124,7 @@ def serve(
         aggregator.keep_history = keep_history
         server = _Server(aggregator, identity)
         posting = webhook.running(aggregator, webhook_url) if webhook_url else nullcontext()
-        with background.running(aggregator), posting:
+        with background.running(aggregator), posting, dialling.running(aggregator, stores, peers):
             _write_profile(aggregator, state / PROFILE_FILE, url)
             up = event("up", port=listener.getsockname()[1])
             log.info("serving at %s", ", ".join(advertised), extra=up)

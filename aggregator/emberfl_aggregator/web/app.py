@@ -19,6 +19,7 @@ from emberfl_aggregator.web.device_api import (
     download_routes,
     helper_routes,
     key_holder_routes,
+    peer_routes,
     upload_routes,
 )
 from emberfl_aggregator.web.device_api.upload_admission import UploadAdmission
@@ -52,6 +53,7 @@ def create_app(aggregator: Aggregator) -> FastAPI:
         base_routes,
         helper_routes,
         key_holder_routes,
+        peer_routes,
         fleet_routes,
         model_routes,
         job_routes,

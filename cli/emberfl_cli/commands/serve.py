@@ -59,6 +59,15 @@ def _seconds_kept(typed: str) -> float:
     metavar="TIME|forever",
     help="For so long a round keeps what each device did in it. Its figures stay for ever.",
 )
+@click.option(
+    "--peer",
+    "peer_tokens",
+    multiple=True,
+    metavar="TOKEN",
+    envvar="EMBERFL_PEERS",
+    show_envvar=True,
+    help="Exchange models with the aggregator that made this join token; repeatable.",
+)
 @log_format_option
 def serve(
     urls: "StoreUrls",
@@ -70,6 +79,7 @@ def serve(
     heartbeat: float,
     webhook: str | None,
     keep_history: str,
+    peer_tokens: tuple[str, ...],
     log_format: str,
 ) -> None:
     """Run the aggregator. The first start makes its CA and operator.json."""
@@ -77,10 +87,14 @@ def serve(
         from emberfl_aggregator.server import serving
         from emberfl_aggregator.server.certificates import OperatorCertificate
         from emberfl_aggregator.service.context import Heartbeats
+        from emberfl_shared.wire.trust import JoinToken
 
     certificate = OperatorCertificate(tls_cert, tls_key, tls_ca) if tls_cert and tls_key else None
     if certificate is None and (tls_cert or tls_key or tls_ca):
         raise click.UsageError("your own certificate needs both --tls-cert and --tls-key")
     kept = _seconds_kept(keep_history)
+    peers = [JoinToken.decode(token) for token in peer_tokens]
     logs.configure(log_format)
-    serving.serve(urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook, kept)
+    serving.serve(
+        urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook, kept, peers
+    )

@@ -49,7 +49,7 @@ class Dialler:
         try:
             exchange.tell(aggregator, self.name)  # A peer that is set aside is not even called.
             joined = memberships.join(
-                self._stores, f"peer {self._pin}", self._token, None, peer=True
+                self._stores, exchange.membership_key(self._pin), self._token, None, peer=True
             )
             asyncio.run(self._keep_up(joined, stopping))
         except ForbiddenError:

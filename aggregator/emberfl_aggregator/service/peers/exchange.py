@@ -27,13 +27,18 @@ def own_pin(aggregator: Aggregator) -> str:
     return pin_of(trust.ca and fingerprint(trust.ca), trust.server_name, aggregator.addresses)
 
 
+def membership_key(pin: str | None) -> str:
+    return f"peer {pin}"
+
+
 def hear(aggregator: Aggregator, link: str, news: News) -> None:
     with aggregator.transaction() as tx:
         row = tx.session.get_one(DeviceRow, link)
         if row.peer is not None:
             known = peers.link_of(row)
-            known.name, known.pin = known.name or news.name, known.pin or news.pin
-            known.unreachable = None
+            if not (known.name and tx.session.get(DeviceRow, known.name)):  # A pair stays one.
+                known.name = news.name
+            known.pin, known.unreachable = known.pin or news.pin, None
             known.training = [name for name, offer in news.offers.items() if offer.trains]
             row.peer = known.model_dump()
         neighbour = _admitted(tx.session, link)
@@ -52,8 +57,9 @@ def tell(aggregator: Aggregator, link: str) -> News:
         first = neighbour.links[0]
         brings = first is row or first.expected_by < aggregator.clock()
         wants = (_next_part(job, neighbour.name) for job in jobs if offers[job.name].trains)
+        joined = memberships.read(session, membership_key(peers.link_of(row).pin))
         return News(
-            name=memberships.default_name(session),
+            name=joined.name if joined else memberships.default_name(session),
             pin=own_pin(aggregator),
             offers=offers,
             wants=list(filter(None, wants)) if brings else [],
