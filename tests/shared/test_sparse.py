@@ -10,7 +10,8 @@ from emberfl_shared.codec.records import RecordWriter
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.tensors import to_safetensors
 from emberfl_shared.updates.downloads import unpacked
-from emberfl_shared.updates.sparse import difference, restored
+from emberfl_shared.updates.sparse import adapters, difference, restored
+from emberfl_shared.wire.layout import TensorSpec
 
 MEAN, VARIANCE = "norm.running_mean", "norm.running_var"
 
@@ -41,6 +42,16 @@ def test_a_change_by_a_few_samples_arrives_almost_whole(shape):
     received, _, _ = sent({"w": base["w"] + change}, base)
     assert np.linalg.norm(base["w"] + change - received["w"]) < 0.3 * np.linalg.norm(change)
     assert np.array_equal(received["w"][5], base["w"][5])
+
+
+def test_thin_tensors_beside_a_frozen_network_get_more_bits():
+    shapes = {"w": (8, 500), "v": (100, 100), "frozen": (500, 500)}
+    roles = {"w": "parameter", "v": "parameter", "frozen": "frozen"}
+    layout = {n: TensorSpec(dtype="float32", shape=s, role=roles[n]) for n, s in shapes.items()}
+    assert (adapters(layout), adapters({"w": layout["w"]})) == ({"w"}, set())
+    base, model = {"w": np.zeros((8, 500), np.float32)}, {"w": noise(0, 8, 500)}
+    content, remainder = difference(model, base, ["w"], {}, ["w"])
+    assert restored(remainder["w"]).std() < 0.4 and len(content) < base["w"].nbytes / 10
 
 
 def test_the_largest_products_add_up_exactly_in_float32():

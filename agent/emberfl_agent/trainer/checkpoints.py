@@ -17,7 +17,7 @@ from emberfl_shared.codec import sparse
 from emberfl_shared.errors import BadBlobError, EmberError
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.updates.catalog import COMPRESSIONS
-from emberfl_shared.updates.sparse import difference
+from emberfl_shared.updates.sparse import adapters, difference
 from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.layout import Layout, trained
 from emberfl_shared.wire.privacy import protects_nothing
@@ -54,6 +54,7 @@ class CheckpointFormat:
         self._recipe = recipe_digest(assignment.recipe)
         self._base = {WEIGHTS + name: array for name, array in base.items()}
         self._parameters = {WEIGHTS + name for name in trained(layout)}
+        self._thin = {WEIGHTS + name for name in adapters(layout)}
 
     def pack(self, checkpoint: Checkpoint, *, exact: bool) -> Iterator[bytes]:
         snapshot, evaluation = checkpoint.snapshot, checkpoint.evaluation
@@ -71,7 +72,7 @@ class CheckpointFormat:
         }
         arrays = {**snapshot.arrays, _HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
         if self._is_sparse and snapshot.step and not exact:
-            content, _ = difference(arrays, self._base, self._parameters, {})
+            content, _ = difference(arrays, self._base, self._parameters, {}, self._thin)
             arrays = {name: array for name, array in arrays.items() if name not in self._base}
             arrays[_DIFFERENCE] = np.frombuffer(content, np.uint8)
             for name in moments.restartable(snapshot.tree["optimizer"]):

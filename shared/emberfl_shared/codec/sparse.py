@@ -4,6 +4,7 @@ Both sides hold the base, so it has no table of names and shapes, which would ou
 model's change. Differences that are laid end to end make a chain.
 """
 
+import math
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
@@ -75,8 +76,8 @@ def variance_beside(name: str, model: Mapping[str, Array]) -> str | None:
     return other if model[other].dtype == model[name].dtype == np.float32 else None
 
 
-def matrix_shape(tensor: Array) -> tuple[int, int]:
-    return (len(tensor), tensor.size // len(tensor)) if tensor.ndim and tensor.size else (0, 0)
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    return math.prod(shape[:1]), math.prod(shape[1:])
 
 
 def step_of_mean(variance: Array) -> Array:
@@ -195,7 +196,7 @@ class _Difference:
             return total.astype(base.dtype, copy=False).reshape(base.shape)
 
     def _read_factors(self, ranks: dict[str, int]) -> dict[str, Factors]:
-        sides = {name: matrix_shape(self._base[name]) for name in ranks}
+        sides = {name: matrix_shape(self._base[name].shape) for name in ranks}
         for name, rank in ranks.items():
             _require(rank <= min(MOST_RANK, *sides[name]), f"{name!r} has too many products")
         names, counts = list(ranks), list(ranks.values())

@@ -11,16 +11,18 @@ import numpy as np
 
 from emberfl_shared.codec import sparse
 from emberfl_shared.codec.sparse import Change, Way
-from emberfl_shared.tensors import Array, Tensors, is_float, packed, raw_bytes
+from emberfl_shared.tensors import Array, Tensors, is_float, layout_bytes, packed, raw_bytes
 from emberfl_shared.updates import low_rank
 from emberfl_shared.updates.step import TensorStream, Update, UpdateStep
-from emberfl_shared.wire.layout import sent, trained
+from emberfl_shared.wire.layout import Layout, kept, sent, trained
 
 BITS = 0.53  # for each trained value, which is a 60th of a float32
 FEWEST_BITS = 2048  # in all. Fewer would save less than the headers of one request take.
 FOR_SINGLES = 0.18  # the least share of a layer's bits that goes to single values
 SINGLE_BITS = 9  # that one of them takes, with its place
 STEP = 1.6  # times the threshold. Nearer 2 is noisier, and nearer 1 lags further behind.
+# A thin tensor beside a frozen network, as in LoRA or a new head, has no values to spare.
+ADAPTER_SIDE, ADAPTER_SHARE = 64, 0.5  # its short side at most; the share of it that is sent
 FINEST = 1 / 8  # of the median value that is sent. More precision is not worth its bits.
 _ABSURD = 1e20
 _SAMPLED_ABOVE, _STRIDE = 1 << 17, 37  # A prime, so that it falls on every row and column.
@@ -28,7 +30,8 @@ _SAMPLED_ABOVE, _STRIDE = 1 << 17, 37  # A prime, so that it falls on every row 
 
 class Sparse(UpdateStep):
     def on_device(self, update: Update, state: Tensors) -> tuple[Update, Tensors]:
-        content, remainder = difference(update.tensors, self._sent(), trained(self.layout), state)
+        parameters, thin = trained(self.layout), adapters(self.layout)
+        content, remainder = difference(update.tensors, self._sent(), parameters, state, thin)
         return replace(update, encoded=content), remainder
 
     def decode(self, chunks: Iterable[bytes]) -> TensorStream:
@@ -38,11 +41,20 @@ class Sparse(UpdateStep):
         return {name: self.base[name] for name in sent(self.layout)}
 
 
+def adapters(layout: Layout) -> set[str]:
+    parameters = trained(layout)
+    if layout_bytes(kept(layout)) <= layout_bytes(parameters):
+        return set()
+    sides = {name: sparse.matrix_shape(spec.shape) for name, spec in parameters.items()}
+    return {name for name, shape in sides.items() if min(shape) <= ADAPTER_SIDE}
+
+
 def difference(
     model: Mapping[str, Array],
     base: Mapping[str, Array],
     parameters: Collection[str],
     remainder: Mapping[str, Array],
+    thin: Collection[str] = (),
 ) -> tuple[bytes, Tensors]:
     """What takes `base` most of the way to `model` plus `remainder`, and the new remainder.
 
@@ -54,7 +66,7 @@ def difference(
     floats = (name for name in sorted(base) if name in parameters and is_float(old[name]))
     owing = ((name, _owed(new[name], old[name], remainder.get(name))) for name in floats)
     left = {name: owed for name, owed in owing if owed is not None}
-    changes, step = _take_most(left, base)
+    changes, step = _take_most(left, base, thin)
     for name, change in changes.items():
         if old[name].itemsize < 4:  # Such a type drops part of what it is sent.
             reached = sparse.moved(old[name], change, step)
@@ -67,8 +79,8 @@ def difference(
     for name in base.keys() - changes.keys():
         is_same = bytes(raw_bytes(new[name])) == bytes(raw_bytes(old[name]))
         changes[name] = Change(Way.UNCHANGED) if is_same else Change(Way.EXACT, exact=new[name])
-    kept = {name: _halved(left.pop(name)) for name in sorted(left)}
-    return sparse.encode(changes, step, base), kept
+    halved = {name: _halved(left.pop(name)) for name in sorted(left)}
+    return sparse.encode(changes, step, base), halved
 
 
 def _halved(remainder: Array) -> Array:
@@ -100,12 +112,17 @@ def _owed(values: Array, base: Array, remainder: Array | None) -> Array | None:
         return owed if -_ABSURD < owed.min(initial=0) <= owed.max(initial=0) < _ABSURD else None
 
 
-def _take_most(owed: Tensors, base: Mapping[str, Array]) -> tuple[dict[str, Change], np.float32]:
+def _take_most(
+    owed: Tensors, base: Mapping[str, Array], thin: Collection[str]
+) -> tuple[dict[str, Change], np.float32]:
     """Products first, and then the largest single values. `owed` is left with the rest."""
     bits = max(BITS, FEWEST_BITS / max(sum(part.size for part in owed.values()), 1))
     factors, singles = {}, 0.0
     for name, part in owed.items():
-        rows, columns = sparse.matrix_shape(base[name])
+        if name in thin:
+            singles += ADAPTER_SHARE * part.size
+            continue
+        rows, columns = sparse.matrix_shape(base[name].shape)
         room, each = bits * part.size, low_rank.BITS * max(rows + columns, 1)
         rank = min(int((1 - FOR_SINGLES) * room / each), rows - 1, columns - 1, sparse.MOST_RANK)
         if rank > 0 and (found := low_rank.factors_of(part.reshape(rows, columns), rank)):

@@ -11,7 +11,7 @@ from emberfl_shared.codec import sparse
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.updates.catalog import COMPRESSIONS
-from emberfl_shared.updates.sparse import difference
+from emberfl_shared.updates.sparse import adapters, difference
 from emberfl_shared.wire.layout import Layout, trained
 
 REMAINDER = "remainder/"
@@ -28,7 +28,9 @@ def rounded(
         for name, array in before.optimizer.items()
         if name.startswith(REMAINDER)
     }
-    content, remainder = difference(merged.model, current, trained(layout), remainder)
+    content, remainder = difference(
+        merged.model, current, trained(layout), remainder, adapters(layout)
+    )
     kept = merged.state.optimizer | {REMAINDER + name: array for name, array in remainder.items()}
     model = dict(sparse.decode([content], current))
     return replace(merged, model=model, state=replace(merged.state, optimizer=kept)), content
