@@ -119,6 +119,11 @@ def test_dashboard(run):
     assert "| Audit trail |" in run(line, TARGET_SECONDS=np.inf)
 
 
+def test_features(run):
+    line = "features --devices 20 --rounds 2 --answers 3 --megabytes 1 --repeats 1 --no-commands"
+    assert "| Deletion |" in run(line)
+
+
 def test_defences_honest(run, mnist, monkeypatch):
     monkeypatch.setattr("benchmarks.sites.fleets.HONEST", ("rotated",))
     line = f"defences honest mnist {mnist} --sites 2 --rounds 1 --cohort 2"
@@ -169,6 +174,11 @@ def test_merging(run):
         return {name: script.ours(job, arrays) for name, job in script.JOBS.items()}
 
     assert "fedyogi" in run("merging --flower .", flowers=without_flower, ROUNDS=2, VALUES=10)
+
+
+@pytest.mark.long
+def test_peers(run, mnist):
+    assert "gone for good" in run(f"peers mnist {mnist} --rounds 9", START_GAP_SECONDS=0)
 
 
 def test_planner(run):

@@ -197,7 +197,7 @@ def _record_pass(
         if not (peer := state.peers.setdefault(name, Peer())).given_up:
             peer.given_up = True
             story = f"round {row.number} of {job.name} goes on without the peer {name}"
-            tx.tell("notice", story, job=job.name, number=row.number, device=name)
+            tx.tell("peer_missed", story, job=job.name, number=row.number, device=name)
     for name, used in come.items():
         peer = state.peers[name]
         peer.spent = used.model
