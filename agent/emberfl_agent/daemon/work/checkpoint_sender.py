@@ -46,17 +46,21 @@ class CheckpointSender:
 
     async def _send_all(self) -> None:
         while self._waiting:
-            if self._waiting[0] == 0:
-                self._offered.clear()
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._offered.wait(), FIRST_CHECKPOINT_DELAY)
             (step, path), self._waiting = self._waiting, None
             try:
                 # Held open, so that the upload can end after newer files have pushed it out.
                 with path.open("rb") as file:
+                    if step == 0 and await self._is_soon_superseded():
+                        continue
                     await self._send(RemoteCheckpoint(step=step, sha256=named_hash(path)), file)
             except (OSError, RefusedError) as error:
                 log.warning("the checkpoint of step %d was not uploaded: %s", step, error)
+
+    async def _is_soon_superseded(self) -> bool:
+        self._offered.clear()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._offered.wait(), FIRST_CHECKPOINT_DELAY)
+        return self._waiting is not None
 
     async def _send(self, checkpoint: RemoteCheckpoint, file: BinaryIO) -> None:
         device, assignment = self._device, self._progress().assignment
