@@ -24,6 +24,7 @@ from emberfl_aggregator.service.context import KEEP_HISTORY_SECONDS, Aggregator,
 from emberfl_aggregator.service.peers import dialling
 from emberfl_aggregator.service.refusals import UnauthenticatedError
 from emberfl_aggregator.service.upkeep import background, webhook
+from emberfl_aggregator.service.upstream import joining, uplink
 from emberfl_aggregator.store.blobs import FolderStore
 from emberfl_aggregator.store.stores import Stores, StoreUrls, holding
 from emberfl_aggregator.web import connections
@@ -101,6 +102,7 @@ def serve(
     webhook_url: str | None = None,
     keep_history: float = KEEP_HISTORY_SECONDS,
     peers: Sequence[JoinToken] = (),
+    upstream: joining.Upstream | None = None,
 ) -> None:
     advertised = [addresses.checked(address) for address in advertise]
     if certificate and not advertised:
@@ -122,9 +124,15 @@ def serve(
         identity = certificate or OwnAuthority(_authority(stores), state / "tls", hosts)
         aggregator = Aggregator(stores, advertised, identity.trust(), heartbeats)
         aggregator.keep_history = keep_history
+        joining.arrange(aggregator, stores, upstream)
         server = _Server(aggregator, identity)
         posting = webhook.running(aggregator, webhook_url) if webhook_url else nullcontext()
-        with background.running(aggregator), posting, dialling.running(aggregator, stores, peers):
+        with (
+            background.running(aggregator),
+            posting,
+            dialling.running(aggregator, stores, peers),
+            uplink.running(aggregator),
+        ):
             _write_profile(aggregator, state / PROFILE_FILE, url)
             up = event("up", port=listener.getsockname()[1])
             log.info("serving at %s", ", ".join(advertised), extra=up)

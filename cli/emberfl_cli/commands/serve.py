@@ -60,6 +60,15 @@ def _seconds_kept(typed: str) -> float:
     help="For so long a round keeps what each device did in it. Its figures stay for ever.",
 )
 @click.option(
+    "--upstream",
+    metavar="TOKEN|none",
+    envvar="EMBERFL_UPSTREAM",
+    show_envvar=True,
+    help="Be a site: join the aggregator that made this join token, as one device. It is "
+    "remembered, until none leaves it.",
+)
+@click.option("--name", help="Of this site, at its upstream.  [default: HOST-xxxx]")
+@click.option(
     "--peer",
     "peer_tokens",
     multiple=True,
@@ -79,6 +88,8 @@ def serve(
     heartbeat: float,
     webhook: str | None,
     keep_history: str,
+    upstream: str | None,
+    name: str | None,
     peer_tokens: tuple[str, ...],
     log_format: str,
 ) -> None:
@@ -87,6 +98,7 @@ def serve(
         from emberfl_aggregator.server import serving
         from emberfl_aggregator.server.certificates import OperatorCertificate
         from emberfl_aggregator.service.context import Heartbeats
+        from emberfl_aggregator.service.upstream.joining import Upstream
         from emberfl_shared.wire.trust import JoinToken
 
     certificate = OperatorCertificate(tls_cert, tls_key, tls_ca) if tls_cert and tls_key else None
@@ -94,7 +106,20 @@ def serve(
         raise click.UsageError("your own certificate needs both --tls-cert and --tls-key")
     kept = _seconds_kept(keep_history)
     peers = [JoinToken.decode(token) for token in peer_tokens]
+    if name and upstream in (None, "none"):
+        raise click.UsageError("--name goes with the token of --upstream")
+    above = None
+    if upstream:
+        above = Upstream(None if upstream == "none" else JoinToken.decode(upstream), name)
     logs.configure(log_format)
     serving.serve(
-        urls, listen, list(advertise), Heartbeats(heartbeat), certificate, webhook, kept, peers
+        urls,
+        listen,
+        list(advertise),
+        Heartbeats(heartbeat),
+        certificate,
+        webhook,
+        kept,
+        peers,
+        above,
     )

@@ -91,6 +91,8 @@ def story_of(row: PromotionRow) -> str:
 
 def clash(session: Session, row: PromotionRow) -> str | None:
     for other in promotions.versions(session, row.name):
+        if other.state in SERVED and other.actor == promotions.FROM_ABOVE:
+            return f"the model {row.name!r} is the upstream's; choose another name"
         if other.state in SERVED and other.task != row.task:
             return (
                 f"the model {row.name!r} is one of the task {other.task!r}; choose another name, "
@@ -122,9 +124,13 @@ def stage(
 
 def ship(tx: Transaction, job: JobRow, staged: Staged) -> None:
     assert tx.models
-    row, earlier = staged.row, promotions.versions(tx.session, staged.row.name)
     if job.frozen and not job.base_state:
         tx.models.share_base(job.name, job.frozen)
+    offer(tx, staged)
+
+
+def offer(tx: Transaction, staged: Staged) -> None:
+    row, earlier = staged.row, promotions.versions(tx.session, staged.row.name)
     trial, current = _in_state(earlier, "trial"), _in_state(earlier, "current")
     if trial and _is_same(trial, row):
         trial.first = row.first or trial.first
@@ -161,6 +167,10 @@ def steer(aggregator: Aggregator, actor: Actor, name: str, action: ModelAction) 
     with act(aggregator, actor, on_model(name), kind, "", f"{name} {action}") as tx:
         if not (rows := promotions.versions(tx.session, name)):
             raise NotFoundError(f"there is no model {name!r}")
+        if actor.name != promotions.FROM_ABOVE and any(
+            row.state in SERVED and row.actor == promotions.FROM_ABOVE for row in rows
+        ):
+            raise ConflictError(f"the model {name!r} is the upstream's; do that there")
         tx.events[-1].message = change(tx, name, rows)
         _wake(tx, *{row.task for row in rows})
 

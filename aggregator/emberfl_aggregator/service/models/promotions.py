@@ -31,6 +31,7 @@ from emberfl_shared.wire.job_updates import AcceptedUpdate
 from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS, PROMOTION_REMOVAL
 from emberfl_shared.wire.protocol import Promotion
 
+FROM_ABOVE = "(upstream)"  # the actor, at a site; no token has such a name
 SERVED = ("current", "trial")
 KEPT = (*SERVED, "previous")  # These have their blobs.
 TROUBLES = {
@@ -78,6 +79,10 @@ def where(session: Session, *conditions: ColumnElement[bool]) -> Sequence[Promot
 def current(session: Session) -> Sequence[PromotionRow]:
     """With those on trial."""
     return session.exec(_CURRENT).all()
+
+
+def from_above(session: Session) -> Sequence[PromotionRow]:
+    return where(session, _STATE == "current", col(PromotionRow.actor) == FROM_ABOVE)
 
 
 def kept(session: Session) -> Sequence[PromotionRow]:

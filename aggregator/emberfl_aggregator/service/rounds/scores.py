@@ -21,7 +21,7 @@ def pool(
     """At the close of `row`, whose devices were given the model of the round before."""
     evaluations = {
         assignment.device: Evaluation.model_validate(scored)
-        for assignment in (*counted, *_quarantined_in(session, row))
+        for assignment in (*counted, *quarantined_in(session, row))
         if assignment.round == row.number
         and (scored := (assignment.result or {}).get("evaluation"))
     }
@@ -35,7 +35,7 @@ def record(
     tx: Transaction, row: RoundRow, counted: Sequence[AssignmentRow], scores: Scores | None
 ) -> None:
     # A site has yet to send them up.
-    for assignment in () if row.upstream else (*counted, *_quarantined_in(tx.session, row)):
+    for assignment in () if row.upstream else (*counted, *quarantined_in(tx.session, row)):
         drop_sums(assignment)
     if scores and row.started_from is None:
         scored = tx.session.get_one(RoundRow, (row.job, scores.round))
@@ -60,7 +60,7 @@ def latest(session: Session, job: JobRow) -> Scores | None:
     return Scores.model_validate(row.scores | {"classes": classes})
 
 
-def _quarantined_in(session: Session, row: RoundRow) -> Sequence[AssignmentRow]:
+def quarantined_in(session: Session, row: RoundRow) -> Sequence[AssignmentRow]:
     own = select(AssignmentRow).where(
         AssignmentRow.job == row.job, AssignmentRow.round == row.number
     )

@@ -165,7 +165,9 @@ def _promoted(session: Session, listed: set[tuple[Piece, ...]]) -> list[Item]:
         title = f"the promoted model of job {row.job}"
         found[row.sha256] = Item(title, _whole(promoted_key(row.sha256)), row.sha256)
         job = None if row.job_deleted else session.get(JobRow, row.job)
-        if row.frozen and not (job and job.base_state):
+        # A site fetches the base only once a device asks, and can do so again.
+        is_from_above = row.actor and promotions.FROM_ABOVE in row.actor
+        if row.frozen and not (is_from_above or (job and job.base_state)):
             found[row.frozen] = Item(
                 f"the base of {title}", _whole(base_key(row.frozen)), row.frozen
             )

@@ -1,0 +1,1 @@
+"""`emberfl serve --upstream`: this aggregator as one device of another."""
