@@ -141,6 +141,13 @@ def test_frozen_front(run, tmp_path):
     assert "| Ratio |" in run(line)
 
 
+@pytest.mark.long
+def test_split_training(run, tmp_path):
+    paint(pictures := tmp_path / "pictures", range(20))
+    line = f"split_training {pictures} {pictures} --rounds 2 --steps 2 --size 16 --runs split"
+    assert "| With a helper" in run(f"{line} --model lenet --train-from hidden1")
+
+
 def test_fuzz(tmp_path):
     if not importlib.util.find_spec("atheris"):
         pytest.skip("needs atheris")

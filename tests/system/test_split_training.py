@@ -79,11 +79,14 @@ def test_owners_have_the_last_word_and_new_data_follows(tmp_path):
         write_samples(weak.home / "data", 1, seed="more")
         wait_for(lambda: len(list(box.home.glob("spool/parcels/weak/job/*"))) == 3)
 
+        fleet.client.steer_device("box", "revoke")
+        error_says("its helper box has been revoked")
+        wait_for(lambda: not parcels_of(box))
         say(weak, "helper", "drop")
         assert run_agent("helper", "drop", "--home", weak.home).returncode
         weak.cut()
         weak.start()
-        wait_for(lambda: events(weak, "started") and not parcels_of(weak) + parcels_of(box))
+        wait_for(lambda: events(weak, "started") and not parcels_of(weak))
 
 
 def test_work_that_cannot_be_split_stays_on_the_device_and_the_operator_is_told(tmp_path):

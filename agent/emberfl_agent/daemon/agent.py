@@ -335,7 +335,8 @@ class Agent:
     async def _tidy(self) -> None:
         if self._orders:
             self._device.spool.keep_work(self._orders.keep)
-            self._splitting.tidy(self._orders)
+        if self._orders or self._refusal:  # A revoked helper keeps nothing.
+            self._splitting.tidy(self._orders.splits if self._orders else {})
         if not self._in_a_job():
             await self._device.supervisor.close()
 

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Collection, Mapping
 from functools import cache
-from pathlib import Path
 
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.job_states import JobStates
@@ -22,6 +21,7 @@ class Splitting:
         self._states_of = cache(
             lambda name: JobStates(self._states / name, device.link, device.spool.path, name)
         )
+        self.tidy(None)  # An owner's word does not wait for the aggregator.
 
     @property
     def roles(self) -> SplitRoles | None:
@@ -46,19 +46,14 @@ class Splitting:
             self._note("old_aggregator")
         return AssignmentRunner(device, assignment)
 
-    def tidy(self, orders: Orders) -> None:
-        """Only safe while no trainer is at work."""
+    def tidy(self, wanted: Mapping[str, Collection[str]] | None) -> None:
+        """Keeps these jobs of each device, or with None all. Only safe while no trainer works."""
         device = self._device
         agreed = {*device.settings.helps, *[device.name] * bool(device.settings.helper)}
-        kept = {name: jobs for name, jobs in orders.splits.items() if name in agreed}
-        _keep_only(device.spool.path / "parcels", kept)
-        _keep_only(self._states, kept)
+        for path in [*device.spool.path.glob("parcels/*/*"), *self._states.glob("*/*")]:
+            name, job = path.parent.name, path.name
+            if name not in agreed or not (wanted is None or job in wanted.get(name, ())):
+                shutil.rmtree(path, ignore_errors=True)
 
     def _note(self, unsplit: Unsplit | None) -> None:
         self._unsplit = unsplit
-
-
-def _keep_only(folder: Path, jobs: Mapping[str, Collection[str]]) -> None:
-    for path in list(folder.glob("*/*")):
-        if path.name not in jobs.get(path.parent.name, ()):
-            shutil.rmtree(path, ignore_errors=True)

@@ -54,7 +54,7 @@ def record_progress(tx: Transaction, assignment: AssignmentRow, progress: Progre
         assignments.mark(assignment, "checkpoint", tx.now, progress.saved_step)
     if progress.step != assignment.step:
         assignment.moved_at = tx.now
-        device = tx.session.get_one(DeviceRow, assignment.device)
+        device = tx.session.get_one(DeviceRow, assignment.holder)
         if assignment.problem and not device.pause:  # A pause begins with one last save.
             device.error = None if device.error == assignment.problem else device.error
             assignment.problem = None
