@@ -11,7 +11,7 @@ import tenacity
 from benchmarks.load.models import Blob, Trainer
 from benchmarks.load.wire import Reply, Wire
 from emberfl_shared.client.link import UnreachableError, backoff
-from emberfl_shared.client.transfers import LARGEST_PART
+from emberfl_shared.client.transfers import LARGEST_PART, part_size
 from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 from emberfl_shared.wire.trust import new_secret
 
@@ -33,6 +33,7 @@ class LoadDevice:
         self._polls, self._transfers = (Wire(ports, tls, self._credential) for _ in range(2))
         self._has_model: str | None = None
         self._in_trouble = True
+        self._part_size, self._bytes, self._seconds = LARGEST_PART, 0.0, 0.0
 
     async def enrol(self, secret: str) -> None:
         body = {
@@ -130,10 +131,14 @@ class LoadDevice:
             reply = _expect(await call("POST", f"{path}/uploads", b"", _TUS | creation), 201)
             while (offset := int(reply.headers["upload-offset"])) < len(blob.content):
                 place = {"upload-offset": str(offset), "content-type": TUS_CONTENT_TYPE}
-                part = memoryview(blob.content)[offset : offset + LARGEST_PART]
+                part = memoryview(blob.content)[offset : offset + self._part_size]
+                began = time.monotonic()
                 reply = _expect(
                     await call("PATCH", f"{path}/uploads/{blob.sha256}", part, _TUS | place), 204
                 )
+                self._bytes += len(part)
+                self._seconds += time.monotonic() - began
+                self._part_size = max(part_size(self._bytes / self._seconds), LARGEST_PART)
             _expect(await call("PUT", f"{path}/{what}", message), 200, 204)
 
         await self._persist(attempt)
