@@ -16,16 +16,18 @@ def average(updates: Iterable[tuple[float, Update]]) -> Tensors:
 
     Integer and bool tensors are counters and flags, which have no mean: they take the maximum.
     """
-    weighted = list(updates)
     sums: dict[str, _Term] = {}
     total = 0.0
     model: Tensors = {}
-    for count, (weight, update) in enumerate(weighted, 1):
+    coming = iter(updates)
+    following = next(coming, None)
+    while following:
+        (weight, update), following = following, next(coming, None)
         total += weight
         for name, tensor in update:
             if not _has_mean(tensor):
                 model[name] = np.asarray(np.maximum(model.get(name, tensor), tensor))
-            elif count == len(weighted):
+            elif following is None:
                 terms = [sums.pop(name)] if name in sums else []
                 model[name] = np.empty(tensor.shape, tensor.dtype)
                 _sum_into(model[name], [*terms, (weight, tensor)], total)
