@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import hashlib
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -12,6 +14,8 @@ from emberfl_aggregator.web import batching, connections, workers
 from emberfl_aggregator.web.device_api import upload_admission
 from emberfl_aggregator.web.middleware import limits
 from emberfl_shared.client.link import UnreachableError, backoff
+from emberfl_shared.wire.protocol import CheckIn
+from tests.support.fleet import wait_for
 from tests.support.scripted import ok
 from tests.support.served import Served
 
@@ -73,6 +77,48 @@ def test_a_batch_takes_first_those_that_cannot_wait_and_is_bounded_by_weight(mon
 
     assert "".join(asyncio.run(ask_together())) == "abcdYZ"
     assert batches == ["YZa", "bc", "d"]
+
+
+def test_a_check_in_is_written_ahead_of_the_writers_that_wait(server):
+    database, order = server.aggregator.database, []
+
+    def write(name, **options):
+        with database.write(**options):
+            order.append(name)
+
+    with ThreadPoolExecutor(2) as pool, database._queue:  # as the one next in line does
+        ordinary = pool.submit(write, "upload")
+        pool.submit(write, "check-in", urgent=True).result(20)
+    ordinary.result()
+    assert order == ["check-in", "upload"]
+
+
+def test_a_held_check_in_keeps_none_of_its_request_and_hears_of_work(server):
+    (device,) = server.join("a")
+    waiting = server.aggregator.wakeups._waiting
+
+    def is_held():
+        kept = (it for it in gc.get_objects() if type(it) is CheckIn and it.wait_seconds == 49.5)
+        return "a" in waiting and not any(kept)
+
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(device.check_in, wait_seconds=49.5)
+        wait_for(is_held)
+        ok(server.submit())
+        assert held.result(40).assignment.kind == "initialize"
+
+
+def test_a_part_is_refused_if_its_upload_has_moved_on_at_another_replica(server):
+    (device,) = server.join("a")
+    server.start()
+    assignment, sha256 = device.assignment(), "0" * 64
+    ok(device.begin_upload(assignment, sha256, 8))
+    upload = uploads.Upload("a", assignment.id, sha256)
+    elsewhere = uploads.store(server.aggregator, upload, 0, [b"ab"], is_checkpoint=False)
+    assert uploads.record(server.aggregator, [elsewhere]) == [None]
+    assert device.patch(assignment, sha256, 0, b"abcd").status_code == 409
+    assert ok(device.patch(assignment, sha256, 2, b"cd")).headers["upload-offset"] == "4"
+    assert len([key for key in server.blobs() if key.startswith("uploads")]) == 2
 
 
 def test_an_upload_in_countless_crumbs_is_refused(server, monkeypatch):

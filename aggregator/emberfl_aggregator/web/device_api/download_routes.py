@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
-from weakref import WeakSet
 
 from fastapi import APIRouter, Header, HTTPException
 from fastapi.concurrency import run_in_threadpool
@@ -23,15 +22,14 @@ from emberfl_aggregator.web.problems import DATABASE_AWAY
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.wire.promotion_parts import PromotionParts
 
-# Reading ahead saves turns of a thread, and costs memory for each download under way.
-FEW_DOWNLOADS, READ_AHEAD_BYTES = 4, 2 << 20
-# TLS keeps a buffer of this size, and gives a closing connection's last write only 30 s.
-WRITE_BYTES = 64 << 10
+# Bytes read in one turn of a thread, and written at once. Each download holds the first, and its
+# TLS keeps buffers for the second. A closing connection's last write gets only 30 s.
+FEW_DOWNLOADS, AMONG_FEW, AMONG_MANY = 4, (2 << 20, 128 << 10), (128 << 10, 32 << 10)
 
 ByteRange = Annotated[str, Header(alias="Range")]
 
 router = APIRouter(prefix="/device", tags=["device"])
-_leaving: WeakSet[AsyncIterator[memoryview]] = WeakSet()
+_leaving: set[Iterator[bytes]] = set()
 
 
 @router.get("/assignments/{assignment}/models/{sha256}")
@@ -114,23 +112,24 @@ def send(
 
     async def counted() -> AsyncIterator[memoryview]:
         nonlocal sent
-        chunks = stored.stream(start)
-        while start + sent < length:
-            wanted = READ_AHEAD_BYTES if len(_leaving) <= FEW_DOWNLOADS else 1
-            if not (parts := await run_in_threadpool(_read_ahead, chunks, wanted)):
-                break
-            while parts:
-                sent += len(parts[0])
-                yield parts.pop(0)
-        _leaving.discard(content)
+        _leaving.add(chunks := stored.stream(start))
+        try:
+            while start + sent < length:
+                sizes = AMONG_FEW if len(_leaving) <= FEW_DOWNLOADS else AMONG_MANY
+                if not (parts := await run_in_threadpool(_read_ahead, chunks, *sizes)):
+                    break
+                while parts:
+                    sent += len(parts[0])
+                    yield parts.pop(0)
+        finally:
+            _leaving.discard(chunks)
 
     async def record() -> None:
         with suppress(BusyError, *DATABASE_AWAY):  # It is only a statistic.
             await workers.brief.run(count, sent)
 
-    _leaving.add(content := counted())
     return StreamingResponse(
-        content,
+        counted(),
         206 if wanted else 200,
         headers,
         "application/octet-stream",
@@ -138,10 +137,10 @@ def send(
     )
 
 
-def _read_ahead(chunks: Iterator[bytes], wanted: int) -> list[memoryview]:
+def _read_ahead(chunks: Iterator[bytes], wanted: int, size: int) -> list[memoryview]:
     parts: list[memoryview] = []
     for chunk in map(memoryview, chunks):
-        parts += (chunk[at : at + WRITE_BYTES] for at in range(0, len(chunk), WRITE_BYTES))
+        parts += (chunk[at : at + size] for at in range(0, len(chunk), size))
         if (wanted := wanted - len(chunk)) <= 0:
             break
     return parts
