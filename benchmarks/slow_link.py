@@ -1,5 +1,6 @@
 """A relay on loopback that carries so many bytes a second each way, over all its connections."""
 
+import math
 import socket
 import threading
 import time
@@ -12,14 +13,14 @@ BUFFER_BYTES = 32 << 10  # Or a sender would be done long before its bytes had c
 
 class _Direction:
     def __init__(self, bytes_a_second: float) -> None:
-        self._rate, self._free_at, self._lock = bytes_a_second, 0.0, threading.Lock()
+        self.rate, self._free_at, self._lock = bytes_a_second, 0.0, threading.Lock()
         self.carried = 0
 
     def carry(self, source: socket.socket, target: socket.socket) -> None:
         with suppress(OSError):
             while piece := source.recv(PIECE_BYTES):
                 with self._lock:
-                    due = max(self._free_at, time.monotonic()) + len(piece) / self._rate
+                    due = max(self._free_at, time.monotonic()) + len(piece) / self.rate
                     self._free_at, self.carried = due, self.carried + len(piece)
                 time.sleep(max(due - time.monotonic(), 0))
                 target.sendall(piece)
@@ -30,11 +31,14 @@ class _Direction:
 class SlowLink:
     """What connects to `address` reaches the port `target`."""
 
-    def __init__(self, bits_a_second: float) -> None:
+    def __init__(self, bits_a_second: float = math.inf) -> None:
         self.up, self.down = _Direction(bits_a_second / 8), _Direction(bits_a_second / 8)
         self._listener = _tuned(socket.create_server((HOST, 0)))
         self.address, self.target = f"{HOST}:{self._listener.getsockname()[1]}", 0
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def throttle(self, bits_a_second: float) -> None:
+        self.up.rate = self.down.rate = bits_a_second / 8
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)

@@ -102,7 +102,13 @@ def link(mnist: Path, flower: Path | None, mbit: float, steps: int, rounds: int)
     """
     with tempfile.TemporaryDirectory(prefix="sparse-", dir=".") as folder:
         workload = Workload(Mnist, [mnist], Path(folder).resolve())
-        with closing(SlowLink(mbit * 1e6)) as slow, running_fleet(workload, link=slow) as fleet:
+        with closing(SlowLink()) as slow, running_fleet(workload, link=slow) as fleet:
+
+            def throttle_in_round_1(entry: dict[str, Any]) -> None:
+                if entry.get("event") == "started" and entry["round"]:
+                    slow.throttle(mbit * 1e6)
+
+            fleet.agents[0].on_entry = throttle_in_round_1
             job = fleet.job(rounds + 1, steps, compression="sparse", **TRAINING_ONLY)
         with closing(SlowLink(mbit * 1e6)) as slow:
             theirs = flower and flower_rounds(flower, workload, 2, steps, link=slow)[1:]

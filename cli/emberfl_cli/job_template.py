@@ -22,7 +22,6 @@ SET = {
 }
 SUGGESTED = {
     "checkpoint": 'or "paper", "never" or a number of steps',
-    "compression": 'or "int8", for slow links',
     "target": 'labels that a device must have, such as ["site=north"]',
     "keep_models": "how many rounds stay for export and rollback",
     "accumulate": "batches to each step",
@@ -30,6 +29,7 @@ SUGGESTED = {
     "seed": "",
     "reproducible": "true waits for every device, and gives the same model each time",
 }
+PROPOSED = 'compression = "sparse"'
 # What suits each built-in task.
 BUILT_IN: dict[str, dict[str, Any]] = {
     "digits": {"learning_rate": 0.2},
@@ -47,10 +47,12 @@ def job_toml(spec: JobSpec, remarks: Sequence[str] = ()) -> str:
         return f"{setting:<{COMMENT_COLUMN}} # {comment}" if comment else setting
 
     changed = spec.model_dump(exclude_defaults=True)
+    proposal = f"# {PROPOSED}"
     lines = [
         "# Start it with `emberfl job submit`. docs/jobs.md has every key.",
         *(line(key, comment) for key, comment in SET.items()),
         "",
+        *([] if spec.masked else [f"{proposal:<{COMMENT_COLUMN}} # about a fiftieth of the bytes"]),
         *(line(key, comment, "# " * (key not in changed)) for key, comment in SUGGESTED.items()),
         '# every = "24h"'.ljust(COMMENT_COLUMN)
         + " # or a cron line: train `rounds` more each time",

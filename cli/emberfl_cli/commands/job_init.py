@@ -7,7 +7,7 @@ import click
 
 from emberfl_cli import asking
 from emberfl_cli.commands.common import connect
-from emberfl_cli.job_template import BUILT_IN, job_toml
+from emberfl_cli.job_template import BUILT_IN, PROPOSED, job_toml
 from emberfl_cli.json_output import print_json
 from emberfl_cli.render import console, findings, say
 from emberfl_shared.errors import EmberError
@@ -80,6 +80,8 @@ def init(
         say(remark, "yellow")
     if "label" in params:
         say(f"The model will learn the column {params['label']}; --label names another.")
+    if not spec.masked:
+        say(f"For slow or metered links, take the # off {PROPOSED}.")
     return say(f"Wrote {file}. Edit it, then run `emberfl job submit {file}`.")
 
 

@@ -16,7 +16,7 @@ from emberfl_shared.codec.records import RecordReader, RecordWriter
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.tensors import Array, Tensors, is_float, packed, raw_bytes
 
-MAGIC = b"EMBS"
+MAGIC = b"EMBD"
 MOST_STEPS = 1 << 30
 # With these, every sum of products is a whole number under 2 ** 24, which float32 holds exactly.
 # So any machine gets the same bits, in whatever order it adds.
