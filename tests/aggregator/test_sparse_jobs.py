@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 from emberfl_agent.daemon.capabilities import CAN
-from emberfl_aggregator.service.upkeep import inventory
+from emberfl_aggregator.service.upkeep import backup, inventory
 from emberfl_aggregator.store.differences import differences_folder
+from emberfl_aggregator.store.stores import StoreUrls
 from emberfl_shared.tensors import to_safetensors
 from emberfl_shared.updates.downloads import unpacked
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.capabilities import Capabilities
 from emberfl_shared.wire.job_updates import JobUpdates
 from emberfl_shared.wire.layout import TensorSpec
-from tests.support.scripted import ok
+from tests.support.scripted import Scripted, ok
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +142,50 @@ def test_the_remainder_of_an_update_that_the_guard_leaves_out_is_dropped(server)
     _, (later, _), _ = train(server, noise(4) * 1e6, noise(5) / 100, noise(6) / 100)
     assert (accepted(a), accepted(b)) == (sound, later)
     assert np.abs(server.model()["w"]).max() < 10
+
+
+def test_a_late_update_counts_once_against_its_own_model_and_its_remainder_follows(server):
+    slow, fast = start(server, "ab", (30, 30), quorum=1, late_rounds=1)
+    nothing, change = np.zeros((30, 30), np.float32), noise(1, (30, 1)) @ noise(2, (1, 30))
+    _, missed = deliver(fast, noise(3, (30, 1)) @ noise(4, (1, 30)))
+    server.wait(101, alive=server.devices)
+    before = server.model()["w"]
+    late, arrived = deliver(slow, change)
+    assert slow.assignment() is None  # New work would begin from the remainder before that one.
+    deliver(fast, nothing)
+    server.settle()
+    assert (slow.assignment().round, accepted(slow)) == (3, late)
+    both = np.stack([arrived.ravel(), missed.ravel()], axis=1)
+    shares = np.linalg.lstsq(both, (server.model()["w"] - before).ravel())[0]
+    assert shares == pytest.approx([2**-0.5 / (1 + 2**-0.5), 0], abs=0.05)
+
+
+def test_work_that_is_refused_or_too_late_leaves_the_remainder_as_it_was(server):
+    slow, fast = start(server, "ab", quorum=1, late_rounds=0)
+    (sound, _), _ = train(server, noise(1), noise(2))
+    with pytest.raises(AssertionError, match="NaN"):
+        deliver(slow, noise(3) * np.nan)
+    for seed in (4, 5):
+        deliver(fast, noise(seed))
+        server.wait(101, alive=server.devices)
+        assert accepted(slow) == sound
+
+
+@pytest.mark.local_stores
+def test_a_backup_holds_the_remainder_and_devices_do_without_the_chain(server, tmp_path):
+    (device,), first = start(server), server.model()
+    ((kept, _),) = train(server, noise(1))
+    assert not backup.back_up(server.urls, tmp_path / "backup").faults
+    train(server, 0 * noise(1))
+    ahead = server.model()
+    backup.restore(tmp_path / "backup", StoreUrls(tmp_path / "restored"))
+    device.server = restored = Scripted(tmp_path / "restored")
+    restored.devices = [device]
+    assert accepted(device) == kept
+    assert fetch(device, ahead) is None and fetch(device, first) > 32_000 / 40
+    assert hash_of(restored.model()) != hash_of(ahead)
+    train(restored, 0 * noise(1))
+    assert hash_of(restored.model()) == hash_of(ahead)
 
 
 def test_a_median_gets_whole_updates_and_still_sends_its_model_sparsely(server):
