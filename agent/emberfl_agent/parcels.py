@@ -4,9 +4,12 @@ Anybody can seal a parcel to a helper's key. So a helper opens only those whose 
 has signed, along with the work that they are for.
 """
 
+import hashlib
 import hmac
+import os
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature, InvalidTag
@@ -34,10 +37,26 @@ class PackingList(Message):
     parcels: list[str] = Field(default_factory=list)
     unsplit: Unsplit | None = None  # why there are none
     made_from: str = ""  # a digest of the task's set-up and of the data folder's listing
+    only_round: int | None = None  # if the task may choose its samples by the round
 
 
 def folder_for(spool: Path, device: str, job: str) -> Path:
     return spool / "parcels" / device / job
+
+
+def digest_of_listing(data: Path, set_up: str) -> str:
+    """It changes when any file does. Links are followed, to each folder once."""
+    digest, seen = hashlib.sha256(os.fsencode(set_up)), set()
+    for folder, below, files in os.walk(data, followlinks=True):
+        real = os.path.realpath(folder)
+        below[:] = () if real in seen else sorted(below)
+        seen.add(real)
+        for name in sorted(files):
+            with suppress(OSError):
+                stat = Path(folder, name).stat()
+                facts = (folder, name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                digest.update(ascii(facts).encode())
+    return digest.hexdigest()
 
 
 def helper_key(secret: bytes) -> str:

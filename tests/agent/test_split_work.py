@@ -108,7 +108,7 @@ def test_parcels_of_data_that_trickles_in_stay_few(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "task", ["Unfixed", "Scaling", "Reconstructing", "FittedToData", "Collating"]
+    "task", ["Unfixed", "Scaling", "Reconstructing", "FittedToData", "Collating", "Stepping"]
 )
 def test_a_task_that_needs_its_inputs_is_not_split(tmp_path, task):
     assert Split(tmp_path, task).pack() == PackingList(unsplit="no_front")

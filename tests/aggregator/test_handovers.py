@@ -100,6 +100,17 @@ def test_a_helper_that_cannot_take_the_work_is_named_as_the_cause(server, pair, 
     assert helper_shown(server)["trouble"] or not helper_shown(server)["reachable"]
 
 
+def test_a_device_stops_resting_once_its_helper_is_back(server, pair):
+    weak, helper, _ = pair
+    server.wait(90, alive=[weak])
+    for failures in range(1, 7):
+        assert weak.put(weak.assignment(), "handover", **HANDOVER).status_code == 410
+        server.wait(2**failures + 2 if failures < 6 else 5, alive=[weak])
+    assert weak.assignment() is None
+    helper.check_in()
+    ok(weak.put(weak.assignment(), "handover", **HANDOVER))
+
+
 @pytest.mark.parametrize("withdrawing", [0, 1])
 def test_work_goes_back_when_either_owner_withdraws(pair, withdrawing):
     weak, helper, work = pair

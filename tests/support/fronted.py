@@ -50,6 +50,11 @@ class FittedToData(Fronted):
         return super().loss(model, batch) * self.scale
 
 
+class Stepping(Fronted):
+    def train_step(self, model, batch, optimizer):
+        return super().train_step(model, (batch[0] * 2, batch[1]), optimizer)
+
+
 class Collating(Fronted):
     def collate(self, samples):
         return torch.utils.data.default_collate(samples)

@@ -1,22 +1,62 @@
 """Real weak devices and a real helper, which has data and work of its own."""
 
+import shutil
 from functools import partial
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from emberfl_agent.parcels import PACKING_LIST
+from tests.proof.test_upgrade import OldFleet
 from tests.support.fleet import Fleet, events, wait_for
 from tests.support.helpers import FRONTED, pair, say
 from tests.support.samples import write_samples
-from tests.support.warm import run_agent
+from tests.support.signing import write_key
+from tests.support.sites import Centre
+from tests.support.warm import WarmAgent, run_agent
+from tests.system.test_published_code import publish
 
 pytestmark = pytest.mark.slow
 
 JOB = {"task": "fronted", "reproducible": True, "compression": "sparse", "rounds": 3}
+# Each round has ten more of the samples.
+GROWING = """
+from tests.support.fronted import Fronted
+
+
+class Growing(Fronted):
+    version = {version}
+
+    def dataset(self, data_dir):
+        found = super().dataset(data_dir)
+        found.paths = sorted(found.paths)[: 10 + 10 * self.context.round]
+        return found
+"""
+# A file arrives whenever the folder has been read.
+RECORDING = """
+import uuid
+
+from tests.support.fronted import Fronted
+from tests.support.samples import write_samples
+
+
+class Recording(Fronted):
+    def dataset(self, data_dir):
+        found = super().dataset(data_dir)
+        write_samples(data_dir, 1, seed=uuid.uuid4())
+        return found
+"""
 
 
 def parcels_of(agent):
     return list(agent.home.glob("spool/parcels/*/*/*"))
+
+
+def write_task(folder, name, text):
+    folder.mkdir()
+    (folder / "mine.py").write_text(text)
+    return f"{folder}/mine.py:{name}"
 
 
 def models(view):
@@ -45,9 +85,13 @@ def test_a_helper_trains_for_two_devices_through_kills_of_either_side(tmp_path):
         saves = partial(events, box, "saved", job="cut", round=2, step=5)
         wait_for(lambda: any(", for " in entry["message"] for entry in saves()))
         box.cut()
+        remainders = box.home.glob("job-state/.helped/*/cut/steps-*")
+        assert {path.parts[-3] for path in remainders} == {"a", "b"}
+        shutil.rmtree(box.home / "spool/parcels/a")
         box.start()
         assert models(fleet.finish("cut")) == models(calm)
         assert len(events(b, "parcel_sent", job="cut")) == 2
+        assert len(events(a, "parcel_sent", job="cut")) >= 4
         wait_for(lambda: not any(map(parcels_of, fleet.agents)))
         assert not list(box.home.glob("job-state/.helped/*/*"))
 
@@ -89,6 +133,48 @@ def test_owners_have_the_last_word_and_new_data_follows(tmp_path):
         wait_for(lambda: events(weak, "started") and not parcels_of(weak))
 
 
+def test_a_site_has_a_helper_for_a_device_whose_data_keeps_coming(tmp_path):
+    task = write_task(tmp_path / "code", "Recording", RECORDING)
+    with Centre(tmp_path) as centre:
+        site = centre.site("farm")
+        weak, box = site.add("weak", task, start=False), site.add("box", start=False)
+        pair(weak, box, "--task", task)
+        box.start()
+        wait_for(lambda: site.device("box").version)
+        weak.start()
+        centre.await_online("farm", 2)
+        centre.submit(task="fronted", devices_per_round=1, rounds=2, local_rounds=2, steps=3)
+        assert centre.finish().evaluation.samples == 40
+        assert len(events(box, "started")) == 4 and not events(weak, "started")
+        assert site.link("box").detail == "trains for weak"
+        wait_for(lambda: not (parcels_of(weak) or parcels_of(box)))
+
+
+@pytest.mark.long
+def test_published_code_that_picks_samples_by_the_round_gives_the_unsplit_models(tmp_path):
+    key, found = tmp_path / "key", []
+    own, new = (
+        write_task(tmp_path / f"v{n}", "Growing", GROWING.format(version=n)) for n in (1, 2)
+    )
+    for kind in ("alone", "split"):
+        with Fleet(tmp_path / kind) as fleet:
+            weak, box = (fleet.add(name, own, start=False) for name in ("weak", "box"))
+            if kind == "split":
+                pair(weak, box)
+            for agent in fleet.agents:
+                say(agent, "trust", "add", write_key(key))
+                agent.start()
+            publish(fleet, new, key)
+            wait_for(lambda fleet=fleet: fleet.client.publications()[0].held == 2)
+            fleet.submit(**JOB)
+            view = fleet.finish()
+            assert {round_.task_version for round_ in view.rounds} == {"2"}
+            assert bool(events(weak, "started")) == (kind == "alone")
+            fleet.client.export("job", tmp_path / kind / "model.safetensors")
+            found.append(load_file(tmp_path / kind / "model.safetensors"))
+    torch.testing.assert_close(*found)
+
+
 def test_work_that_cannot_be_split_stays_on_the_device_and_the_operator_is_told(tmp_path):
     with Fleet(tmp_path) as fleet:
         weak = fleet.add("weak", FRONTED.replace(":Fronted", ":Unfixed"), start=False)
@@ -107,3 +193,17 @@ def test_work_that_cannot_be_split_stays_on_the_device_and_the_operator_is_told(
         wait_for(lambda: is_warned("epsilon do not cover"))
         assert {path.name for path in parcels_of(weak)} <= {PACKING_LIST}
         assert not events(weak, "handed_over")
+
+
+@pytest.mark.long
+def test_under_an_old_aggregator_the_device_trains_by_itself(tmp_path):
+    with OldFleet(tmp_path) as fleet:
+        weak = WarmAgent(tmp_path / "weak", "weak")
+        write_samples(weak.home / "data", 40, seed=0)
+        weak.join(fleet.call("POST", "/tokens", {}).json()["token"], FRONTED, weak.home / "data")
+        say(weak, "helper", "use", "1" * 64, "box")
+        fleet.run(weak)
+        job = {"name": "job", "task": "fronted", "rounds": 1, "steps": 2, "devices_per_round": 1}
+        fleet.call("POST", "/jobs", job)
+        wait_for(lambda: fleet.call("GET", "/jobs/job").json()["state"] == "finished")
+        assert "the aggregator is too old" in " ".join(say(weak, "status"))

@@ -23,6 +23,7 @@ from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.failures import NoSamplesError, kind_of
 from emberfl_agent.trainer.front.finding import find_front
 from emberfl_agent.trainer.front.front import Front
+from emberfl_agent.trainer.loading import needs_of
 from emberfl_agent.trainer.loop import Learner
 from emberfl_agent.trainer.samples import first_samples, ids_of, read_samples
 from emberfl_agent.trainer.seeding import seed_everything
@@ -51,8 +52,9 @@ class _UnsplitError(Exception):
 def pack(attempt: Attempt, key: str) -> Result:
     work = attempt.work
     folder = parcels.folder_for(work.spool, work.device, attempt.assignment.job)
+    only_round = attempt.assignment.round if "task.context" in needs_of(work.source.task) else None
     try:
-        made = PackingList(parcels=_pack(attempt, folder, key))
+        made = PackingList(parcels=_pack(attempt, folder, key), only_round=only_round)
     except _UnsplitError as error:
         log.warning("Cannot split the task: %s", error)
         made = PackingList(unsplit=error.kind)
@@ -103,10 +105,10 @@ def _checked_front(learner: Learner, bare: Task, samples: list[Any]) -> tuple[Fr
     """With the bytes of one output. The task must give the same figures from outputs alone."""
     task, model, first = learner.task, learner.model, samples[0]
     is_plain = isinstance(first, tuple | list) and isinstance(first[0], torch.Tensor)
-    if not (hooks.has_fixed_inputs(task) and is_plain and inherits(task, Task, "collate")):
-        raise _UnsplitError(
-            "no_front", "it needs fixed_inputs, samples like (tensor, label), and no own collate()"
-        )
+    is_usual = inherits(task, Task, "collate") and not hooks.uses(type(task), "train_step")
+    if not (hooks.has_fixed_inputs(task) and is_plain and is_usual):
+        why = "it needs fixed_inputs, samples like (tensor, label), no collate() or train_step()"
+        raise _UnsplitError("no_front", why)
     inputs, *rest = learner.batch_of(samples)
     weights.enter_training_mode(model)
     if (front := find_front(model, (inputs,))) is None:

@@ -42,10 +42,11 @@ def stand_in(work: Work, learner: Learner) -> None:
     handover, secret = work.assignment.handover, bytes.fromhex(work.sealing_secret)
     if handover is None or handover.helper_key != parcels.helper_key(secret):
         return
+    job = work.assignment.job
 
     @functools.cache
     def parcel(number: int) -> Any:
-        path = work.source.data / handover.parcels[number]
+        path = parcels.folder_for(work.spool, work.device, job) / handover.parcels[number]
         try:
             decoder = codec.Decoder(parcels.read(path, secret), {})
             return state_tree.unflatten(json.loads(decoder.note), dict(decoder.tensors()))

@@ -2,14 +2,10 @@
 
 import asyncio
 import dataclasses
-import hashlib
 import logging
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
-from pathlib import Path
 
 from emberfl_agent import owner_demands, parcels
 from emberfl_agent.daemon.context import DaemonContext
@@ -23,6 +19,7 @@ from emberfl_agent.storage.spool import is_intact
 from emberfl_agent.storage.state_file import StateFile
 from emberfl_agent.trainer_messages import Failed, TaskSource, Work
 from emberfl_shared.client.link import RefusedError
+from emberfl_shared.privacy.envelopes import device_key
 from emberfl_shared.wire.privacy import protects_nothing
 from emberfl_shared.wire.protocol import Assignment, Result
 from emberfl_shared.wire.split import UNSPLIT_MEANINGS, Handover, Unsplit
@@ -30,7 +27,11 @@ from emberfl_shared.wire.split import UNSPLIT_MEANINGS, Handover, Unsplit
 _SET_UP = {"recipe", "task_version", "task_digest", "frozen", "statistics"}
 
 
-class HandingRunner(AssignmentRunner):
+class SplitRunner(AssignmentRunner):
+    passed_on = False  # to the other side, so if the work is here again, it needs a new runner
+
+
+class HandingRunner(SplitRunner):
     """On the weak device. Work that cannot be split is done as by any device."""
 
     def __init__(
@@ -43,6 +44,7 @@ class HandingRunner(AssignmentRunner):
         super().__init__(device, assignment)
         self._helper, self._note_unsplit = helper, note
         self._parcels = parcels.folder_for(device.spool.path, device.name, assignment.job)
+        self._secret = bytes.fromhex(device.identity.sealing_secret)
         self._handover: Handover | None = None
 
     async def _train(self) -> Result | Failed:
@@ -66,8 +68,7 @@ class HandingRunner(AssignmentRunner):
             signature="0" * 128,
             wanted=assignment.handover.wanted if assignment.handover else None,
         )
-        secret = bytes.fromhex(device.identity.sealing_secret)
-        self._handover = parcels.signed(handover, assignment, secret)
+        self._handover = parcels.signed(handover, assignment, self._secret)
         return Result()
 
     async def _deliver(self, result: Result) -> None:
@@ -82,6 +83,7 @@ class HandingRunner(AssignmentRunner):
             self.log(logging.INFO, "parcel_sent", f"sent a parcel to {self._helper.name}")
         self.delivering, address = True, f"/device/assignments/{name}/handover"
         await device.link.persist(partial(device.link.tell, "PUT", address, handover))
+        self.passed_on = True
         return self.log(logging.INFO, "handed_over", f"handed over to {self._helper.name}")
 
     def _pays(self, work: Assignment) -> bool:
@@ -100,13 +102,17 @@ class HandingRunner(AssignmentRunner):
             return PackingList(unsplit="private")
         if assignment.local_start or not assignment.frozen:
             return PackingList(unsplit="local_tensors" if assignment.local_start else "no_front")
+        # Work keeps the parcels that it began with, or data that keeps coming would never be sent.
+        begun, own_key = assignment.handover, device_key(self._secret)
+        is_own = begun and parcels.is_signed(begun, assignment, own_key)
+        if begun and is_own and begun.helper_key == self._helper.key and self._has(begun.parcels):
+            return PackingList(parcels=begun.parcels)
         set_up = f"{assignment.model_dump_json(include=_SET_UP)} {source!r} {self._helper.key}"
-        made_from = await asyncio.to_thread(_digest_of_listing, source.data, set_up)
+        made_from = await asyncio.to_thread(parcels.digest_of_listing, source.data, set_up)
         listed = partial(StateFile, self._parcels / PACKING_LIST, PackingList())
         known = listed().value
-        if known.made_from == made_from and all(
-            (self._parcels / p).exists() for p in known.parcels
-        ):
+        is_current = known.made_from == made_from and known.only_round in (None, assignment.round)
+        if is_current and self._has(known.parcels):
             return known
         if failed := await self._run_front(assignment, source):
             return failed
@@ -114,6 +120,9 @@ class HandingRunner(AssignmentRunner):
         if not made.value.unsplit:
             await self._device.supervisor.close()  # Its memory is free for the rest of the job.
         return made.value
+
+    def _has(self, listed: list[str]) -> bool:
+        return all((self._parcels / sha256).exists() for sha256 in listed)
 
     async def _run_front(self, assignment: Assignment, source: TaskSource) -> Failed | None:
         device = self._device
@@ -146,7 +155,7 @@ class _GivenBackError(Exception):
     """The assignment is with its device again, until that has uploaded a parcel."""
 
 
-class HelpingRunner(AssignmentRunner):
+class HelpingRunner(SplitRunner):
     """On the helper: the usual runner, under the weak device's name and on its parcels."""
 
     def __init__(
@@ -171,8 +180,10 @@ class HelpingRunner(AssignmentRunner):
         self._title += f", for {name}"
 
     async def run(self) -> None:
-        with suppress(_GivenBackError):
+        try:
             await super().run()
+        except _GivenBackError:
+            self.passed_on = True
 
     def _refusal_of(self, assignment: Assignment) -> owner_demands.Refusal | None:
         """The demands that count are those of the data's owner, whose device has signed this."""
@@ -200,18 +211,3 @@ class HelpingRunner(AssignmentRunner):
                         raise _GivenBackError from None
                     raise
         return await super()._train()
-
-
-def _digest_of_listing(data: Path, set_up: str) -> str:
-    """It changes when any file does. Links are followed, to each folder once."""
-    digest, seen = hashlib.sha256(os.fsencode(set_up)), set()
-    for folder, below, files in os.walk(data, followlinks=True):
-        real = os.path.realpath(folder)
-        below[:] = () if real in seen else sorted(below)
-        seen.add(real)
-        for name in sorted(files):
-            with suppress(OSError):
-                stat = Path(folder, name).stat()
-                facts = (folder, name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-                digest.update(ascii(facts).encode())
-    return digest.hexdigest()

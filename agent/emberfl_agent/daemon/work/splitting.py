@@ -7,7 +7,7 @@ from functools import cache
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.job_states import JobStates
 from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
-from emberfl_agent.daemon.work.split_runners import HandingRunner, HelpingRunner
+from emberfl_agent.daemon.work.split_runners import HandingRunner, HelpingRunner, SplitRunner
 from emberfl_shared.wire.protocol import Assignment, Orders
 from emberfl_shared.wire.split import SplitRoles, Unsplit
 
@@ -36,7 +36,8 @@ class Splitting:
         self, assignment: Assignment, orders: Orders, known: AssignmentRunner | None
     ) -> AssignmentRunner:
         device, handover = self._device, assignment.handover
-        if known and known.assignment.handover == handover:  # Or it has been away and come back.
+        has_been_away = isinstance(known, SplitRunner) and known.passed_on
+        if known and known.assignment.handover == handover and not has_been_away:
             return known
         if handover and handover.device != device.name:
             return HelpingRunner(device, assignment, handover, self._states_of(handover.device))

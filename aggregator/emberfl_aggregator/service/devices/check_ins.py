@@ -66,7 +66,7 @@ def check_in(aggregator: Aggregator, calls: Sequence[Call]) -> list[Answer | Emb
                     _offer(tx, offers, device.name, call.message.tasks)
                     conditions.forget_other_tasks(device, call.message.tasks)
                     code_offers.hear_restart(device, call.message.task_codes)
-                handovers.hear(tx, device, call.message.split)
+                handovers.hear(tx, device, call.message)
                 recoded |= _hear_codes(tx, device, call.message)
                 appeared |= _hear(tx, device, in_hand[device.name], call.message)
         heard = [(devices[calls[n].device], calls[n].message) for n in sorted(believed)]

@@ -5,7 +5,8 @@ A parcel of the front's outputs is an ordinary upload of that assignment, and go
 
 from contextlib import suppress
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, select, update
+from sqlmodel.sql.expression import SelectOfScalar
 
 from emberfl_aggregator.decisions.needs import needs_of, shortfall
 from emberfl_aggregator.service import queries
@@ -15,17 +16,24 @@ from emberfl_aggregator.service.refusals import ConflictError, NotFoundError
 from emberfl_aggregator.service.rounds import conditions, deliveries
 from emberfl_aggregator.service.transfers import uploads
 from emberfl_aggregator.store.repositories import StoredBytes
-from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, OfferRow
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    DeviceRow,
+    JobRow,
+    OfferRow,
+    ParticipantRow,
+)
 from emberfl_shared.views import ENDED
 from emberfl_shared.wire.job_updates import JobUpdates
+from emberfl_shared.wire.protocol import CheckIn
 from emberfl_shared.wire.split import Handover, SplitRoles
 
 
-def hear(tx: Transaction, device: DeviceRow, told: SplitRoles | None) -> None:
+def hear(tx: Transaction, device: DeviceRow, message: CheckIn) -> None:
     """Work goes back to its device once either owner has withdrawn."""
-    if not (told or device.helper or device.helps):
+    if not (message.split or device.helper or device.helps):
         return
-    roles = told or SplitRoles()
+    roles = message.split or SplitRoles()
     if roles.helper != device.helper:
         tx.wake.update(filter(None, (device.helper, roles.helper)))
         _take_back(tx, device.name, device.helper)
@@ -33,14 +41,16 @@ def hear(tx: Transaction, device: DeviceRow, told: SplitRoles | None) -> None:
         _take_back(tx, name, device.name)
     device.helper, device.helps = roles.helper, roles.helps
     conditions.hear_unsplit(device, roles.unsplit)
+    if roles.helps and (device.run != message.run or device.expected_by < tx.now):
+        theirs = col(ParticipantRow.device).in_(_helped_by(device))  # They failed for lack of it.
+        tx.session.exec(update(ParticipantRow).where(theirs).values(rests_until=0))
 
 
 def worth_keeping(session: Session, device: DeviceRow) -> dict[str, list[str]]:
     """Its own and those that it helps, each with the jobs that may yet use its front's outputs."""
     names = [device.name] if device.helper else []
     if device.helps:
-        theirs = (DeviceRow.helper == device.name, col(DeviceRow.name).in_(device.helps))
-        names += session.exec(select(DeviceRow.name).where(*theirs, ~col(DeviceRow.revoked)))
+        names += session.exec(_helped_by(device))
     jobs: dict[str, list[str]] = {name: [] for name in names}
     if names:
         query = select(OfferRow.device, JobRow.name).join(JobRow, col(JobRow.task) == OfferRow.task)
@@ -93,6 +103,11 @@ def updates_of(
         if (device := session.get(DeviceRow, name)) is None or device.helper != helper:
             raise NotFoundError("no device of that name has named this one as its helper")
     return job_updates.read(aggregator, name, job, number)
+
+
+def _helped_by(helper: DeviceRow) -> SelectOfScalar[str]:
+    agreed = (DeviceRow.helper == helper.name, col(DeviceRow.name).in_(helper.helps))
+    return select(DeviceRow.name).where(*agreed, ~col(DeviceRow.revoked))
 
 
 def _hindrance(tx: Transaction, assignment: AssignmentRow, helper: DeviceRow | None) -> str | None:

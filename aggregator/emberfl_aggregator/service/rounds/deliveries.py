@@ -148,7 +148,7 @@ def accept_failure(
         assignment = queries.own_assignment(tx.session, device, assignment_id)
         if assignment.state in rounds.UNDECIDED:
             job = tx.session.get_one(JobRow, assignment.job)
-            conditions.hear_failure(tx.session.get_one(DeviceRow, device), job, failure)
+            conditions.hear_failure(tx.session.get_one(DeviceRow, assignment.device), job, failure)
             assignment.result = {"error": failure.error}
             if failure.error == "budget_spent":
                 budgets.hear(tx, assignment, None)
