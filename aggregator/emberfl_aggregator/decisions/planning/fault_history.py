@@ -85,7 +85,7 @@ class History(NamedTuple):
         shares = [below / totals[-1] for below in totals]
         if not settled or max(map(abs, map(sub, shares, settled))) > DRIFT:
             settled = tuple(shares)
-        return History(*self[:4], tuple(downtimes), settled, *self[6:])
+        return self._replace(downtimes=tuple(downtimes), settled_downtimes=settled)
 
     def restarted(self, seconds: float, spool_lost: bool | None) -> "History":
         """`spool_lost` is None if the spool held nothing to lose."""
