@@ -11,7 +11,7 @@ import tenacity
 from benchmarks.load.models import Blob, Trainer
 from benchmarks.load.wire import Reply, Wire
 from emberfl_shared.client.link import UnreachableError, backoff
-from emberfl_shared.client.transfers import LARGEST_PART, part_size
+from emberfl_shared.client.transfers import LARGEST_BULK_PART, LARGEST_PART, part_size
 from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION
 from emberfl_shared.wire.trust import new_secret
 
@@ -138,7 +138,8 @@ class LoadDevice:
                 )
                 self._bytes += len(part)
                 self._seconds += time.monotonic() - began
-                self._part_size = max(part_size(self._bytes / self._seconds), LARGEST_PART)
+                size = part_size(self._bytes / self._seconds)
+                self._part_size = min(max(size, LARGEST_PART), LARGEST_BULK_PART)
             _expect(await call("PUT", f"{path}/{what}", message), 200, 204)
 
         await self._persist(attempt)

@@ -9,12 +9,15 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy.exc import OperationalError
 
+from emberfl_aggregator.service.devices import check_ins
 from emberfl_aggregator.service.transfers import downloads, uploads
 from emberfl_aggregator.web import batching, connections, workers
 from emberfl_aggregator.web.device_api import upload_admission
+from emberfl_aggregator.web.device_api.check_in_routes import CheckInHandler
 from emberfl_aggregator.web.middleware import limits
 from emberfl_shared.client.link import UnreachableError, backoff
 from emberfl_shared.wire.protocol import CheckIn
+from emberfl_shared.wire.trust import hash_secret
 from tests.support.fleet import wait_for
 from tests.support.scripted import ok
 from tests.support.served import Served
@@ -106,6 +109,22 @@ def test_a_held_check_in_keeps_none_of_its_request_and_hears_of_work(server):
         wait_for(is_held)
         ok(server.submit())
         assert held.result(40).assignment.kind == "initialize"
+
+
+def test_a_device_s_check_ins_are_heard_in_the_order_of_their_coming(server):
+    (device,) = server.join("a")
+    handler = CheckInHandler(server.aggregator, None)
+
+    def call(battery, wait):
+        telemetry = {"battery_percent": battery}
+        message = CheckIn(run="run-0", tasks=[], telemetry=telemetry, wait_seconds=wait)
+        return handler.answer(check_ins.Call("a", hash_secret(device.credential), message))
+
+    async def overtake():
+        await asyncio.gather(call(90, wait=30), call(20, wait=0))
+
+    asyncio.run(overtake())
+    assert ok(server.call("GET", "/devices/a")).json()["battery_percent"] == 20
 
 
 def test_a_part_is_refused_if_its_upload_has_moved_on_at_another_replica(server):

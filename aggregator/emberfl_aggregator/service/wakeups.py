@@ -19,12 +19,14 @@ class Waiter:
             self.woken = True
             self._over.get_loop().call_soon_threadsafe(self._end)
 
-    async def wait(self, seconds: float) -> None:
-        timer = self._over.get_loop().call_later(seconds, self._end)
+    async def wait(self, seconds: float | None = None) -> None:
+        """Until it is woken, or for so long. A waiter waits once."""
+        timer = None if seconds is None else self._over.get_loop().call_later(seconds, self._end)
         try:
             await self._over
         finally:
-            timer.cancel()
+            if timer:
+                timer.cancel()
 
     def _end(self) -> None:
         if not self._over.done():

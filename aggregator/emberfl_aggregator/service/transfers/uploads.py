@@ -7,7 +7,7 @@ from operator import methodcaller
 from typing import Any
 
 import humanize
-from sqlalchemy import Row, bindparam, delete, insert, select, update
+from sqlalchemy import BigInteger, Row, String, bindparam, delete, insert, select, update
 from sqlmodel import Session
 
 from emberfl_aggregator.decisions.rounds import UNDECIDED
@@ -29,15 +29,16 @@ LEAST_MEAN_SEGMENT, SPARE_SEGMENTS = 1 << 10, 1000  # Each one is a file and a r
 _assignments, _uploads, _segments = (
     METADATA.tables[name] for name in ("assignments", "uploads", "segments")
 )
-_ID, _SHA256, _BYTES = bindparam("of"), bindparam("named"), bindparam("bytes")
+_ID, _SHA256 = bindparam("of", type_=String), bindparam("named", type_=String)
+_BYTES = bindparam("bytes", type_=BigInteger)
 _THIS_UPLOAD = (_uploads.c.assignment == _ID, _uploads.c.sha256 == _SHA256)
 _UPLOAD = (
-    select(_uploads, _assignments.c["device", "helper", "state", "job", "round", "ended_at"])
+    select(_uploads, *_assignments.c["device", "helper", "state", "job", "round", "ended_at"])
     .join(_assignments)
     .where(*_THIS_UPLOAD)
 )
 _PIECES = (
-    select(_segments.c["store", "key", "length"])
+    select(*_segments.c["store", "key", "length"])
     .where(_segments.c.assignment == _ID, _segments.c.sha256 == _SHA256)
     .order_by(_segments.c.offset)
 )
@@ -55,7 +56,7 @@ _COUNT = (
 _FORGET_SEGMENTS = (
     delete(_segments)
     .where(_segments.c.assignment == _ID, _segments.c.sha256 != _SHA256)
-    .returning(_segments.c["store", "key", "length"])
+    .returning(*_segments.c["store", "key", "length"])
 )
 _FORGET_UPLOADS = delete(_uploads).where(_uploads.c.assignment == _ID, _uploads.c.sha256 != _SHA256)
 

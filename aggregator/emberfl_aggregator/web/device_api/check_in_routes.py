@@ -1,5 +1,6 @@
 """The check-in, a long poll that every device keeps open."""
 
+from collections import Counter
 from functools import partial
 from typing import Annotated
 
@@ -27,6 +28,7 @@ class CheckInHandler:
         )
         self._orders: Batcher[str, Orders] = Batcher(partial(orders.read, aggregator))
         self._names: dict[str, str] = {}  # by credential, which each check-in still verifies
+        self._unheard: Counter[str] = Counter()  # each device's calls that wait for their batch
 
     async def name_of(self, credential_sha256: str) -> str:
         if credential_sha256 not in self._names:
@@ -48,13 +50,18 @@ class CheckInHandler:
     async def _hear(self, call: check_ins.Call) -> tuple[bytes, float, bool]:
         """The reply, how long it may be held, and whether time alone can change it."""
         message, heartbeats = call.message, self._aggregator.heartbeats
+        # It must not pass an earlier call of its own, whose stale news would then stand.
+        can_wait = message.wait_seconds > 0 or self._unheard[call.device] > 0
+        self._unheard[call.device] += 1
         try:
             answer = await self._check_ins.ask(
-                call, can_wait=message.wait_seconds > 0, weight=AT_WORK if message.progress else 1
+                call, can_wait=can_wait, weight=AT_WORK if message.progress else 1
             )
         except UnauthenticatedError:
             self._names.pop(call.credential_sha256, None)
             raise
+        finally:
+            self._unheard[call.device] -= 1
         hold = heartbeats.heartbeat if message.progress and not message.pause else heartbeats.idle
         seconds = min(hold, message.wait_seconds) if answer.may_hold else 0
         return _as_json(answer.orders), seconds, bool(answer.orders.keep)

@@ -139,8 +139,8 @@ def send(
 
 def _read_ahead(chunks: Iterator[bytes], wanted: int, size: int) -> list[memoryview]:
     parts: list[memoryview] = []
-    for chunk in map(memoryview, chunks):
-        parts += (chunk[at : at + size] for at in range(0, len(chunk), size))
+    for chunk in chunks:
+        parts += (memoryview(chunk)[at : at + size] for at in range(0, len(chunk), size))
         if (wanted := wanted - len(chunk)) <= 0:
             break
     return parts
