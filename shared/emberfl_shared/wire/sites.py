@@ -67,5 +67,6 @@ class Briefing(Message):
     layout: dict[str, TensorSpec] | None  # only if asked for
     updates: JobUpdates  # with the start that goes with the assignment's model
     undone_before: int  # Work for an earlier round does not lead to that model.
+    share: Annotated[float, Field(ge=0, le=1)] = 1  # of its latest update, if it has missed rounds
     most_are_online: bool  # of the job's devices, here and at all sites
     rival_name: Name | None  # of the promoted model that is to be scored too

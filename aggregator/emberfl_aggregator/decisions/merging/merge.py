@@ -117,7 +117,8 @@ def _size(model: Tensors, names: Iterable[str]) -> float:
 
 def _weight(spec: JobSpec, update: Contribution) -> float:
     """Lateness lowers an update's share and not the step, or a round of late ones would crawl."""
-    share = update.samples if spec.weighting == "samples" else update.devices
+    devices = update.devices if spec.averaging == "mean" else 1  # A liar could claim any number.
+    share = update.samples if spec.weighting == "samples" else devices
     return share / math.sqrt(1 + update.staleness)
 
 

@@ -80,7 +80,8 @@ class Carry(NamedTuple):
 
     since: str  # the model from which it went on
     rounds: int  # local ones
-    overlap: float  # the share of the upstream's progress since then that was made alongside
+    overlap: float = 0  # the share of the upstream's progress since then that was made alongside
+    share: float = 1  # that the update which made `since` had in its round above
 
 
 def local_spec(above: JobSpec, devices: int, *, most_are_online: bool) -> JobSpec:
@@ -90,6 +91,10 @@ def local_spec(above: JobSpec, devices: int, *, most_are_online: bool) -> JobSpe
     fleet is there, that cannot happen, and a site's last device must not be shut out.
     """
     settings = above.model_dump(exclude=set(_NOT_FOR_SITES)) | {"devices_per_round": "100%"}
+    # An outage must not change a reproducible model, spend a budget early, or feed an optimizer
+    # many rounds as one.
+    if above.reproducible or above.privacy.epsilon or above.server_optimizer != "none":
+        settings["offline_rounds"] = 0
     if above.deadline != "auto":
         settings["deadline"] = max(above.deadline * DEADLINE_SHARE / above.local_rounds, 1)
     spec = validate(JobSpec, settings)
@@ -109,9 +114,8 @@ def _can_average(spec: JobSpec, devices: int) -> bool:
 
 
 def rounds_allowed(spec: JobSpec, *, cut_off: bool) -> int:
-    """In one series. An outage must not change a reproducible model, nor spend a budget early."""
-    goes_on = cut_off and not (spec.reproducible or spec.privacy.epsilon)
-    return spec.local_rounds * (1 + spec.offline_rounds * goes_on)
+    """In one series."""
+    return spec.local_rounds * (1 + spec.offline_rounds * cut_off)
 
 
 def as_seen_by_devices(work: Assignment, local_rounds: int, place: int) -> dict[str, Any]:
@@ -141,33 +145,44 @@ def carry(
     last, sent = mirror.work, mirror.sent_for(mirror.work.id)
     if last.kind != "train" or spec.reproducible or goes_back(mirror, work, briefing):
         return None
-    if sent and sent.refused:
+    accepted = briefing.updates.start.accepted
+    # A site that is back from a backup has forgotten an update, which took this work up.
+    is_behind = accepted and accepted.assignment != mirror.builds_on
+    if (sent and sent.refused) or (is_behind and not mirror.local_round_of(accepted)):
         return None
     # An acknowledgement may have been lost. And one that came may be all that is left to go by, as
     # the upstream forgets the updates of a site that has been revoked.
-    is_in_model = (
-        sent and mirror.local_round_of(briefing.updates.start.accepted) == sent.local_round
-    )
+    is_in_model = sent and mirror.local_round_of(accepted) == sent.local_round
     if sent and (is_in_model or (sent.acknowledged and work.round > last.round)):
         since, rounds, missed = sent.model, latest - sent.local_round, work.round - last.round - 1
+        share = briefing.share
     else:
-        since, missed = last.model, work.round - last.round
+        since, missed, share = last.model, work.round - last.round, 1
         rounds = mirror.carried + latest - mirror.first + 1
     if rounds <= 0 or since is None:
         return None
-    return Carry(since, rounds, min(rounds / spec.local_rounds / missed, 1) if missed > 0 else 0)
+    if missed <= 0 or spec.server_optimizer != "none":  # An optimizer would amplify a step back.
+        return Carry(since, rounds) if missed <= spec.most_staleness else None
+    # The others' part of the round that counted its update is progress too, but was not alongside.
+    return Carry(
+        since, rounds, min(rounds / spec.local_rounds, missed) / (missed + 1 - share), share
+    )
 
 
 def caught_up(
-    layout: Layout, own: Tensors, since: Tensors, theirs: Tensors, overlap: float
+    layout: Layout, base: Tensors, since: Tensors, own: Tensors, theirs: Tensors, carry: Carry
 ) -> Tensors:
     """The site's own model, with the progress that the upstream did not make alongside it.
 
-    Sites that train side by side are averaged, not added. Adding both would overshoot.
+    Sites that train side by side are averaged, not added. Adding both would overshoot. The
+    update from `base` to `since` is in both models, and must keep just the share that it had.
     """
     model = dict(own)
     for name, tensor in own.items():
         if is_float(tensor) and layout[name].traits.trained:
-            gained = (1 - overlap) * change(theirs[name], since[name], np.float64)
+            gained = (1 - carry.overlap) * change(theirs[name], since[name], np.float64)
+            gained -= (
+                carry.overlap * (1 - carry.share) * change(since[name], base[name], np.float64)
+            )
             model[name] = np.asarray(tensor.astype(np.float64) + gained).astype(tensor.dtype)
     return model

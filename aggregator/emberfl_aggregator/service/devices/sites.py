@@ -1,14 +1,20 @@
 """Answers the sites that have joined this aggregator, and keeps them from forming a loop."""
 
 from pydantic import Field
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, func, select
 
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.access import memberships
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.models import job_updates, jumps, promotions
 from emberfl_aggregator.service.refusals import ConflictError
-from emberfl_aggregator.store.tables import ConstantRow, DeviceRow, JobRow, PromotionRow
+from emberfl_aggregator.store.tables import (
+    AssignmentRow,
+    ConstantRow,
+    DeviceRow,
+    JobRow,
+    PromotionRow,
+)
 from emberfl_shared.fields import Message
 from emberfl_shared.wire.sites import (
     Briefing,
@@ -82,6 +88,7 @@ def brief(aggregator: Aggregator, name: str, assignment_id: str, layout: bool) -
         turns = [jump.number + jump.is_rollback for jump in jumps.of(session, job)]
         usable = select(DeviceRow).where(col(DeviceRow.name).in_(queries.usable_by(job)))
         everyone = [members_of(device, aggregator.clock()) for device in session.exec(usable)]
+        share = _share_before_a_gap(session, name, job, row.number)
     start = max(row.number - 1, 0) if row.started_from is None else row.started_from
     wanted = job.layout_sha256 if layout else None
     return Briefing(
@@ -91,6 +98,7 @@ def brief(aggregator: Aggregator, name: str, assignment_id: str, layout: bool) -
         layout=dict(aggregator.models.layout(job.name, wanted)) if wanted else None,
         updates=job_updates.read(aggregator, name, job.name, start),
         undone_before=max(turns, default=0),
+        share=share,
         most_are_online=2 * sum(m.online for m in everyone) >= sum(m.devices for m in everyone),
         rival_name=job.gate["name"] if job.gate and queries.rival_model(job) else None,
     )
@@ -101,6 +109,18 @@ def members_of(device: DeviceRow, now: float) -> Members:
     is_online = bool(device.run) and device.expected_by >= now and not device.pause
     members = Members(devices=1, online=1) if device.site is None else Members(**device.site)
     return members if is_online else members.model_copy(update={"online": 0})
+
+
+def _share_before_a_gap(session: Session, site: str, job: JobRow, number: int) -> float:
+    """The weight that its latest update had in its round."""
+    own = (AssignmentRow.job == job.name, AssignmentRow.device == site)
+    last = session.exec(select(func.max(AssignmentRow.counted_in)).where(*own)).one()
+    if last is None or last >= number - 1:
+        return 1
+    key = "samples" if job.spec["weighting"] == "samples" else "devices"
+    counted = queries.counted_in(session, job.name, last)
+    weights: dict[str, int] = {a.device: (a.result or {}).get(key, 1) for a in counted}
+    return weights[site] / (sum(weights.values()) or 1)
 
 
 def _chain(session: Session) -> list[str]:

@@ -64,7 +64,8 @@ def _due(whole_rounds: int) -> SelectOfScalar[JobRow]:
     # Nobody who ran a job on an earlier release has been told of this, unless they made it repeat.
     agreed = ~col(JobRow.predates_thinning) | col(JobRow.next_run_at).is_not(None)
     due = (~col(JobRow.deleted), agreed, is_old.exists(), is_far.exists(), ~late_work.exists())
-    return select(JobRow).where(*due).limit(1)
+    series = col(JobRow.upstream)["first"].as_integer()  # A site may have yet to send it up.
+    return select(JobRow).where(*due, series.is_(None) | (series > number + 1)).limit(1)
 
 
 def _next_rounds(tx: Transaction, job: JobRow, before: float) -> list[RoundRow]:
@@ -73,6 +74,7 @@ def _next_rounds(tx: Transaction, job: JobRow, before: float) -> list[RoundRow]:
         round_archive.last_in_block(job.thinned_to + 1),
         min(queries.kept_models(session, job)) - WHOLE_ROUNDS - 1,
         *(assignment.round - 1 for assignment in queries.undecided_in(session, job.name)),
+        *([job.upstream["first"] - 2] if job.upstream else []),
     )
     query = select(RoundRow).where(
         RoundRow.job == job.name, number > job.thinned_to, number <= last

@@ -1,6 +1,7 @@
 """One assignment from above: fetch, run the local rounds, deliver. It may begin from any cut."""
 
 import logging
+from contextlib import AsyncExitStack
 from http import HTTPStatus
 
 from emberfl_aggregator.decisions.sites.mirror import Mirror
@@ -70,11 +71,14 @@ class AssignmentRelay:
             return Failure(error="needs_upgrade")
         while not await site.call(series.make_way, work, briefing):
             await site.next_tick()
-        while True:
-            for sha256 in series.models_of(work):
-                await self._fetch(sha256, mirror.work.model if mirror else None)
-            if await site.call(series.begin, work, briefing, above):
-                return None
+        # The files stay until all are in use, as one may be collected while the next downloads.
+        async with AsyncExitStack() as files:
+            while True:
+                for place, sha256 in enumerate(series.models_of(work)):
+                    base = mirror.work.model if mirror and sha256 == work.model else None
+                    await self._fetch(files, f"model-{place}", sha256, base)
+                if await site.call(series.begin, work, briefing, above):
+                    return None
 
     async def _replace(self, namesake: JobRow) -> None:
         """The upstream has deleted that job, and given another its name."""
@@ -86,19 +90,19 @@ class AssignmentRelay:
         link, path = self._site.link, f"{self._path}/briefing?layout={layout:d}"
         return await link.persist(lambda: link.ask("GET", path, None, Briefing))
 
-    async def _fetch(self, sha256: str, base: str | None) -> None:
+    async def _fetch(self, files: AsyncExitStack, slot: str, sha256: str, base: str | None) -> None:
         site, job = self._site, self.work.job
         if await site.call(lambda aggregator: aggregator.blobs.size(model_key(job, sha256))):
             return
-        base = base if sha256 == self.work.model else None
         path = f"{self._path}/models/{sha256}" + f"?base={base}" * bool(base)
         try:
-            async with site.download("model", path, f"{sha256}.from-{base}") as file:
-                await site.call(arrivals.keep_model, job, sha256, base, file)
+            download = site.download(slot, path, f"{sha256}.from-{base}")
+            file = await files.enter_async_context(download)
+            await site.call(arrivals.keep_model, job, sha256, base, file)
         except (RefusedError, BadBlobError, FileNotFoundError):
             if base is None:
                 raise
-            await self._fetch(sha256, None)
+            await self._fetch(files, slot, sha256, None)
 
     async def _await_rounds(self) -> Failure | None:
         while True:

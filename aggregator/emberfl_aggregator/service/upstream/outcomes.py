@@ -10,15 +10,15 @@ from emberfl_aggregator.decisions.merging import averaging
 from emberfl_aggregator.decisions.sites import pooled_scores
 from emberfl_aggregator.decisions.sites.mirror import Mirror, SentUpdate
 from emberfl_aggregator.service import queries
-from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.rounds import budgets, scores
 from emberfl_aggregator.service.upstream import series
+from emberfl_aggregator.store.models import model_key
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, ParticipantRow, RoundRow
 from emberfl_shared import codec
 from emberfl_shared.lazy_tensors import read_from
 from emberfl_shared.statistics import pooling
 from emberfl_shared.system.durable import sha256_of
-from emberfl_shared.tensors import safetensors_chunks
 from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.views import ENDED
 from emberfl_shared.wire.conditions import Concerns
@@ -90,8 +90,12 @@ def settle(aggregator: Aggregator, name: str, assignment: str, **verdict: bool) 
 
 def record(aggregator: Aggregator, name: str, sent: SentUpdate) -> None:
     with aggregator.transaction() as tx:
-        job = queries.job_named(tx.session, name)
-        series.keep(job, series.mirror_of(job).with_sent(sent))
+        _record(tx, name, sent)
+
+
+def _record(tx: Transaction, name: str, sent: SentUpdate) -> None:
+    job = queries.job_named(tx.session, name)
+    series.keep(job, series.mirror_of(job).with_sent(sent))
 
 
 def _write_update(aggregator: Aggregator, mirror: Mirror, sent: SentUpdate, file: BinaryIO) -> None:
@@ -103,10 +107,12 @@ def _write_update(aggregator: Aggregator, mirror: Mirror, sent: SentUpdate, file
     pipeline = UpdatePipeline(work.recipe, layout, models.load(work.job, str(work.model)))
     chunks, left = pipeline.encode(models.load(work.job, str(sent.model)), owed)
     file.writelines(chunks)
-    if left:
-        remainder = sha256_of(safetensors_chunks(left))
-        record(aggregator, work.job, sent.model_copy(update={"remainder": remainder}))
-        models.save(work.job, left)
+    while left:
+        remainder = models.save(work.job, left)
+        with aggregator.transaction() as tx:
+            if aggregator.blobs.size(model_key(work.job, remainder)):  # Or it was just collected.
+                _record(tx, work.job, sent.model_copy(update={"remainder": remainder}))
+                break
 
 
 def _hash_of(file: BinaryIO) -> str:
@@ -129,7 +135,7 @@ def _scores(
         return Result(spent=spent)
     in_time = [a for a in counted if a.round == first.number]
     everyone = (*in_time, *scores.quarantined_in(session, first))
-    results = {a.device: Result.model_validate(a.result) for a in everyone if a.result}
+    results = {a.device: Result.model_validate(a.result or {}) for a in everyone}
     trusted = set(queries.fleet_of(session, job))
     rivals = {name: r.rival for name, r in results.items() if r.rival and name in trusted}
     # The gate compares the two models on the same samples.

@@ -68,8 +68,8 @@ def begin(aggregator: Aggregator, work: Assignment, briefing: Briefing, above: J
     before, start, carry = mirror_of(known) if known else None, work.model, None
     if before and trained:
         carry = mirrors.carry(above, before, trained.number, work, briefing)
-    if carry and trained and work.kind == "train":
-        start = _caught_up(aggregator, work, str(trained.model), carry)
+        if carry and work.kind == "train":
+            start = _caught_up(aggregator, before, str(trained.model), work, carry)
     if briefing.layout:
         aggregator.models.save_layout(work.job, briefing.layout)
     with aggregator.transaction() as tx:
@@ -110,6 +110,7 @@ def go_on(aggregator: Aggregator, *, cut_off: bool) -> None:
 def end(tx: Transaction, job: JobRow, state: JobState, why: str) -> None:
     if job.state not in ENDED:
         round_driver.stop(tx, job, why)
+        _drop_sums(tx, job, mirror_of(job).first)
         job.state, job.reason, job.resting, job.collected = state, why, False, False
         tx.chores = True
         tx.tell("notice", f"job {job.name} has ended: {why}", job=job.name)
@@ -142,11 +143,14 @@ def _open(tx: Transaction, job: JobRow, number: int) -> None:
     row.upstream = seen | {"starts_from": start}
 
 
-def _caught_up(aggregator: Aggregator, work: Assignment, own: str, carry: Carry) -> str:
+def _caught_up(
+    aggregator: Aggregator, before: Mirror, own: str, work: Assignment, carry: Carry
+) -> str:
     models, job = aggregator.models, work.job
     layout = models.layout(job, str(work.layout_sha256))
-    mine, since, theirs = (models.read(job, str(m)) for m in (own, carry.since, work.model))
-    return models.save(job, mirrors.caught_up(layout, mine, since, theirs, carry.overlap))
+    hashes = (before.work.model, carry.since, own, work.model)
+    base, since, mine, theirs = (models.read(job, str(sha256)) for sha256 in hashes)
+    return models.save(job, mirrors.caught_up(layout, base, since, mine, theirs, carry))
 
 
 def _job_for(tx: Transaction, work: Assignment, briefing: Briefing, above: JobSpec) -> JobRow:
@@ -229,6 +233,7 @@ def _next_mirror(
     updates = briefing.updates
     accepted = updates.start.accepted and updates.start.accepted.assignment
     needed = {accepted, *updates.undecided, *(update.assignment for update in updates.kept)}
+    needed.discard(work.id)  # An upstream that is back from a backup asks for it anew.
     earlier = [sent for sent in (before.sent if before else ()) if sent.assignment in needed]
     return Mirror(
         submitted_at=briefing.submitted_at,
