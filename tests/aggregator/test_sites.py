@@ -206,6 +206,8 @@ def test_scores_say_which_devices_they_rest_on(fleet):
         right = {"a": 8, "c": 2}.get(device.name)
         confusion = [(0, 0, right), (0, 1, 10 - right)] if right else None
         scores = {"samples": 10, "metrics": {}, "confusion": confusion} if right else None
+        if device.name == "c":  # Only a site is believed in that.
+            scores["site"] = {"devices": 9, "missing": [], "missing_count": 0}
         return work(device, evaluation=scores)
 
     fleet.site.work = scoring

@@ -116,8 +116,10 @@ def _holding_inputs(aggregator: Aggregator, job: JobRow, row: RoundRow, upload: 
 
 def _as_believed(session: Session, device: str, result: Result) -> Result:
     """Only a site speaks for several devices."""
-    if result.devices > 1 and session.get_one(DeviceRow, device).site is None:
-        return result.model_copy(update={"devices": 1})
+    scores = {"evaluation": result.evaluation, "rival": result.rival}
+    own = {key: e.model_copy(update={"site": None}) for key, e in scores.items() if e and e.site}
+    if (own or result.devices > 1) and session.get_one(DeviceRow, device).site is None:
+        return result.model_copy(update={"devices": 1, **own})
     return result
 
 
