@@ -9,6 +9,7 @@ cut in two. Then it trains again, and one peer is killed for good halfway.
 
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -73,14 +74,14 @@ def main(name: str, folder: Path, classes: str, rounds: int, seed: int, compress
         ring, relays = _ring(stack, Path(scratch))
         _train_through_a_partition(ring, relays, jobs[0])
         parted = [accuracy(peer, jobs[0]) for peer in ring]
-        apart = [len(events(peer.aggregator, "peer_missed")) for peer in ring]
+        apart = [[e["round"] for e in events(peer.aggregator, "peer_missed")] for peer in ring]
         for peer in ring:
             peer.client.submit(jobs[1])
         _wait_for_round(ring[-1], jobs[1], rounds // 2)
         ring[-1].aggregator.cut()
         bereft = [accuracy(peer, jobs[1]) for peer in ring[:-1]]
     print(f"Central: {central:.1f}%")
-    print(f"Peers, through a partition: {_listed(parted)}; each gave up on a peer {apart} times")
+    print(f"Peers, through a partition: {_listed(parted)}; each lost a peer in rounds {apart}")
     print(f"The furthest is {max(abs(central - each) for each in parted):.1f} points away")
     print(f"The rest, with one gone for good: {_listed(bereft)}")
 
@@ -115,10 +116,14 @@ def _train_through_a_partition(ring: list[Fleet], relays: list[Relay], job: JobS
     for relay in relays:
         relay.target = None
         relay.cut()
-    _wait_for_round(ring[0], job, 2 * job.rounds // 3)
-    # A round here takes less time than a link does to be dialled again.
-    for peer in ring:
+
+    # A round here takes less time than a link does to be dialled again, so the jobs wait for it.
+    def pause_in_time(peer: Fleet) -> None:
+        _wait_for_round(peer, job, 2 * job.rounds // 3)
         peer.client.steer_job(job.name, "pause")
+
+    with ThreadPoolExecutor(len(ring)) as threads:
+        list(threads.map(pause_in_time, ring))
     for relay, port in zip(relays, ports, strict=True):
         relay.target = port
     for peer in ring:

@@ -15,6 +15,7 @@ from emberfl_shared.system.durable import sha256_of
 from emberfl_shared.wire.peers import Offer, Terms
 
 PASSES, LAST_PASSES = 2, 6
+KEPT_MODELS = PASSES + 1  # so a peer that was given up on can still make a whole round
 PATIENCE_SECONDS = 30.0  # for a peer that is out of reach, lacks the job, or has no device at work
 
 
@@ -84,7 +85,7 @@ def terms_of(spec: JobSpec, layout: str, frozen: str | None, statistics: object)
 
 def mismatch(own: Terms, offer: Offer) -> str | None:
     if offer.alone:
-        return "the peer's job is reproducible, has a robust average, or comes from upstream"
+        return "its job is reproducible, has a robust average, or comes from upstream"
     keys = [key for key in own if offer.terms and own[key] != offer.terms.get(key)]
     advice = "; put the same figures under [params] in both" * ("pooled statistics" in keys)
     return f"the two jobs differ in {', '.join(keys)}{advice}" if keys else None
@@ -95,7 +96,7 @@ def wanted(state: Peering, peer: Peer) -> str | None:
     (number, step), offer = state.place, peer.offer
     if not (offer and offer.models):
         return None
-    in_step = offer.round == number and step < len(offer.models) <= step + 2
+    in_step = offer.round == number and step < len(offer.models) <= step + KEPT_MODELS
     model = offer.models[step if in_step else -1]
     return None if model == peer.damaged or (model == peer.spent and not in_step) else model
 
@@ -112,10 +113,22 @@ def is_due(state: Peering, peer: Peer) -> bool:
     return offer.trains and (offer.round, len(offer.models) - 1) < state.place
 
 
-def is_awaited(state: Peering, peer: Peer, deadline: float, now: float) -> bool:
-    """All the passes of a round share one wait, of at most its deadline."""
+def is_awaited(spec: JobSpec, state: Peering, peer: Peer, deadline: float, now: float) -> bool:
+    """All the passes of a round share one wait, of at most its deadline.
+
+    An automatic deadline knows nothing of a peer's devices or link, so it counts as unmeasured.
+    """
     is_hoped_for = now < max(state.since, peer.busy_at) + PATIENCE_SECONDS
-    return is_hoped_for and not peer.given_up and abs(now - state.since) < deadline
+    is_in_time = abs(now - state.since) < max(deadline, spec.deadline_seconds)
+    return is_hoped_for and is_in_time and not peer.given_up
+
+
+def why_missed(peer: Peer, now: float) -> str:
+    if peer.offer is None:
+        return "it is out of reach, or shares no running job of that name"
+    if now < peer.busy_at + PATIENCE_SECONDS:
+        return "its model was not here by the deadline, which may be too short for it"
+    return "it is out of reach, or has no device at work"
 
 
 def share(spec: JobSpec, state: Peering, offer: Offer, updates: int) -> float:

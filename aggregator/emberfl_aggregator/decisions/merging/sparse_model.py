@@ -6,15 +6,27 @@ the merged one is kept with the server optimizer's state, and so shares its fate
 
 from dataclasses import replace
 
+import numpy as np
+
 from emberfl_aggregator.decisions.merging.merge import Merged, MergeState
 from emberfl_shared.codec import sparse
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.updates.catalog import COMPRESSIONS
-from emberfl_shared.updates.sparse import adapters, difference
+from emberfl_shared.updates.sparse import adapters, difference, restored
 from emberfl_shared.wire.layout import Layout, trained
 
 REMAINDER = "remainder/"
+
+
+def with_remainder(model: Tensors, layout: Layout, optimizer: Tensors, sign: int = 1) -> Tensors:
+    """The parameters as they will be once devices have been sent all that is owed."""
+    whole = dict(model)
+    for name in trained(layout):
+        if (owed := optimizer.get(REMAINDER + name)) is not None:
+            moved = model[name] + sign * restored(owed).reshape(model[name].shape)
+            whole[name] = np.asarray(moved).astype(model[name].dtype)
+    return whole
 
 
 def rounded(

@@ -23,6 +23,7 @@ from emberfl_shared.wire.trust import JoinToken, hash_secret, new_secret
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 2.0
+UNDIALLED = "`emberfl serve` was started without its --peer token; give that again, or revoke it"
 
 
 class Dialler:
@@ -148,11 +149,20 @@ async def _ask(link: Link, own: News, heard: str | None) -> News:
     return await link.ask("POST", "/device/peer/news", told, News, 2 * HOLD_SECONDS)
 
 
+def _note_undialled(aggregator: Aggregator, pins: set[str]) -> None:
+    with aggregator.transaction() as tx:
+        for row in (neighbour.links[0] for neighbour in peers.neighbours(tx.session)):
+            if (known := peers.link_of(row)).token_sha256:
+                known.unreachable = None if known.pin in pins else UNDIALLED
+                row.peer = known.model_dump()
+
+
 @contextmanager
 def running(aggregator: Aggregator, stores: Stores, tokens: Sequence[JoinToken]) -> Iterator[None]:
     pins = {pin_of(token.ca_sha256, token.server_name, token.addresses) for token in tokens}
     if len(pins) < len(tokens):
         raise EmberError("two tokens of --peer are of one aggregator; keep the newer")
+    _note_undialled(aggregator, pins)
     stopping = threading.Event()
     for dialler in [Dialler(aggregator, stores, token) for token in tokens]:
         threading.Thread(target=dialler.run, args=[stopping], name="peer", daemon=True).start()

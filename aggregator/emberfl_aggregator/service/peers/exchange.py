@@ -73,7 +73,7 @@ def read_part(aggregator: Aggregator, link: str, part: Part) -> bytes:
     state = mixing.state_of(job)
     offer = state.peers.get(name, Peer()).offer
     content = bytearray()
-    if part.sha256 in state.models and offer and offer.terms == _terms(job):
+    if part.sha256 in state.models and offer and offer.terms:  # A job that differs leaves none.
         stream = aggregator.blobs.stream(model_key(job.name, part.sha256), part.number * PART_BYTES)
         with suppress(FileNotFoundError):
             while len(content) < PART_BYTES and (chunk := next(stream, b"")):
@@ -170,13 +170,12 @@ def _offer(session: Session, job: JobRow) -> Offer:
     if mixing.why_alone(job):
         return Offer(alone=True)
     state, latest = mixing.state_of(job), queries.latest_round(session, job.name)
-    is_closing = latest.state == "averaging"
-    trains = runs.is_training(job, latest) and (job.state == "running" or is_closing)
+    trains = runs.is_training(job, latest)
     at_work = any(work.state == "working" for work in queries.undecided_in(session, job.name))
     return Offer(
         terms=_terms(job),
         trains=trains,
-        busy=trains and (is_closing or at_work),
+        busy=trains and (latest.state == "averaging" or (at_work and job.state == "running")),
         round=state.round,
         samples=state.samples,
         models=state.models,

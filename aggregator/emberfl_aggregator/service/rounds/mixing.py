@@ -12,12 +12,13 @@ from emberfl_aggregator.decisions import peering
 from emberfl_aggregator.decisions.merging import guard, screening
 from emberfl_aggregator.decisions.merging.averaging import Update, average
 from emberfl_aggregator.decisions.merging.merge import Contribution, Merged, MergeState, absurd
+from emberfl_aggregator.decisions.merging.sparse_model import with_remainder
 from emberfl_aggregator.decisions.merging.summary import Summariser
 from emberfl_aggregator.decisions.peering import Peer, Peering
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.access import peers
 from emberfl_aggregator.service.context import Aggregator, Transaction
-from emberfl_aggregator.store.tables import DeviceRow, JobRow, RoundRow
+from emberfl_aggregator.store.tables import JobRow, RoundRow
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.tensors import Tensors
 from emberfl_shared.views import ENDED
@@ -43,12 +44,11 @@ def why_alone(job: JobRow) -> str | None:
 
 
 def needed_models(job: JobRow) -> set[str]:
-    """A peer that is in step is at most one pass behind."""
     if not job.peering:
         return set()
     state = Peering.model_validate(job.peering)
     theirs = (p.model for p in state.peers.values() if p.arrived and job.state not in ENDED)
-    return {*state.models[-2:], *filter(None, theirs)}
+    return {*state.models[-peering.KEPT_MODELS :], *filter(None, theirs)}
 
 
 def with_peers(aggregator: Aggregator, row: RoundRow, merged: Merged, samples: int) -> Merged:
@@ -58,8 +58,12 @@ def with_peers(aggregator: Aggregator, row: RoundRow, merged: Merged, samples: i
         names = _members(session, job)
     if not names or why_alone(job):
         return merged
-    own, number = aggregator.models.save(job.name, merged.model), row.number - job.rounds_before
-    state = state_of(job)
+    # Under `sparse`, mixing rounded models would make each correction again until it had been
+    # sent, and the peers would swing ever further apart.
+    models, layout = aggregator.models, aggregator.models.layout(job.name, job.layout_sha256)
+    owed = models.read(job.name, job.optimizer) if job.optimizer else {}
+    own = models.save(job.name, with_remainder(merged.model, layout, owed))
+    state, number = state_of(job), row.number - job.rounds_before
     if state.round != number or state.models[:1] != [own]:  # An update may have been withdrawn.
         with aggregator.transaction() as tx:
             job, state = _amending(tx, row)
@@ -70,7 +74,8 @@ def with_peers(aggregator: Aggregator, row: RoundRow, merged: Merged, samples: i
             state.peers = {name: state.peers.get(name, Peer()) for name in names}
             keep(job, state)
         state = make_passes(aggregator, row)
-    return replace(merged, model=aggregator.models.load(job.name, state.models[-1]))
+    mixed = models.load(job.name, state.models[-1])
+    return replace(merged, model=with_remainder(mixed, layout, owed, -1))
 
 
 def make_passes(aggregator: Aggregator, row: RoundRow) -> Peering:
@@ -84,8 +89,9 @@ def make_passes(aggregator: Aggregator, row: RoundRow) -> Peering:
             present = {name: state.peers.get(name, Peer()) for name in _members(session, job)}
             reason = session.get_one(RoundRow, (row.job, row.number)).reason
         due = [name for name, peer in present.items() if peering.is_due(state, peer)]
-        now = aggregator.clock()
-        if awaited := [n for n in due if peering.is_awaited(state, present[n], row.deadline, now)]:
+        spec, now = queries.spec_of(job), aggregator.clock()
+        awaited = [n for n in due if peering.is_awaited(spec, state, present[n], row.deadline, now)]
+        if awaited:
             if not reason.endswith(told := WAITING + ", ".join(awaited)):
                 with aggregator.transaction() as tx:
                     _explain(tx, row, told)
@@ -110,13 +116,10 @@ def forgive_outage(tx: Transaction) -> None:
 
 
 def set_fault(tx: Transaction, job: JobRow, name: str, peer: Peer, fault: str | None) -> None:
-    if fault != peer.fault:
-        peer.fault, row = fault, tx.session.get_one(DeviceRow, name)
-        warnings = row.warnings | {f"job {job.name}": fault}
-        row.warnings = {subject: text for subject, text in warnings.items() if text}
-        if fault:
-            story = f"job {job.name} does without the peer {name}: {fault}"
-            tx.tell("notice", story, job=job.name, device=name)
+    if fault and fault != peer.fault:
+        story = f"job {job.name} does without the peer {name}: {fault}"
+        tx.tell("notice", story, job=job.name, device=name)
+    peer.fault = fault
 
 
 def _members(session: Session, job: JobRow) -> list[str]:
@@ -195,8 +198,8 @@ def _record_pass(
     _explain(tx, row, "")
     for name in due:
         if not (peer := state.peers.setdefault(name, Peer())).given_up:
-            peer.given_up = True
-            story = f"round {row.number} of {job.name} goes on without the peer {name}"
+            peer.given_up, why = True, peering.why_missed(peer, tx.now)
+            story = f"round {row.number} of {job.name} goes on without the peer {name}: {why}"
             tx.tell("peer_missed", story, job=job.name, number=row.number, device=name)
     for name, used in come.items():
         peer = state.peers[name]
