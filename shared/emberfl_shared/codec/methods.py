@@ -4,11 +4,11 @@ Plane k holds byte k of every value. Training leaves the high bytes almost alone
 compress well once they are apart from the noise in the low ones.
 """
 
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from emberfl_shared.codec.header import Entry, Method
 from emberfl_shared.errors import BadBlobError
@@ -29,7 +29,7 @@ def blocks(array: Array) -> Iterator[Array]:
 
 
 def checksum(array: Array) -> int:
-    return zlib.crc32(raw_bytes(array))
+    return zlib_ng.crc32(raw_bytes(array))
 
 
 def plan(name: str, array: Array, base: Array | None, *, lossy: bool) -> Entry:

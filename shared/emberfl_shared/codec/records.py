@@ -5,10 +5,10 @@ it allocate more. Each checksum runs on from the one before, which pins the orde
 """
 
 import struct
-import zlib
 from collections.abc import Iterable
 
 import zstandard
+from zlib_ng import zlib_ng  # The same CRC-32 as zlib's, several times as fast.
 
 from emberfl_shared.errors import BadBlobError
 
@@ -27,7 +27,7 @@ class RecordWriter:
     def record(self, content: bytes | memoryview) -> bytes:
         frame = self._compressor.compress(content)
         body = frame if len(frame) < len(content) else content
-        self._checksum = zlib.crc32(body, self._checksum)
+        self._checksum = zlib_ng.crc32(body, self._checksum)
         return b"".join((_U32.pack(len(body)), body, _U32.pack(self._checksum)))
 
 
@@ -57,7 +57,7 @@ class RecordReader:
             raise BadBlobError("the tensor stream is damaged: a record is too long")
         framed = memoryview(self.take(stored + _U32.size))
         body = framed[:stored]
-        self._checksum = zlib.crc32(body, self._checksum)
+        self._checksum = zlib_ng.crc32(body, self._checksum)
         if framed[stored:] != _U32.pack(self._checksum):
             raise BadBlobError("the tensor stream is damaged: a checksum does not match")
         return body if stored == size else self._decompress(body, size)
