@@ -6,7 +6,7 @@ A job's frozen tensors are a base, which jobs share and which is never loaded.
 import hashlib
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache, partial
 
@@ -34,7 +34,7 @@ class ModelStore:
         self._blobs = blobs
         self._packing, self._loading = threading.Lock(), threading.Lock()
         self._loaded: dict[tuple[str, str], Tensors] = {}
-        self._packer: ThreadPoolExecutor | None = None
+        self._workers: ThreadPoolExecutor | None = None
         self.differences = Differences(blobs)
         self.held_updates = HeldUpdates()
         self.layout = lru_cache(maxsize=16)(self._layout)
@@ -46,12 +46,14 @@ class ModelStore:
 
     def save_next(self, job: str, tensors: Tensors, base: str | None) -> str:
         """A round's model, which stays in memory. Devices will ask for it against `base`."""
-        sha256 = sha256_of(safetensors_chunks(tensors))
-        earlier = self.load(job, base) if base and self._packer else None
+        if self._workers and base:
+            hashing = self._workers.submit(sha256_of, safetensors_chunks(tensors))
+            encode = partial(codec.encode, tensors, self.load(job, base))
+            self._workers.submit(self._pack_ahead, job, hashing, base, encode)
+            sha256 = hashing.result()
+        else:
+            sha256 = sha256_of(safetensors_chunks(tensors))
         self._cached(job, sha256, lambda: {name: packed(tensors[name]) for name in sorted(tensors)})
-        if self._packer and earlier and base != sha256:
-            key, encoded = _packed_key(job, sha256, base), partial(codec.encode, tensors, earlier)
-            self._packer.submit(self._made_once, key, encoded)  # If it fails, a download retries.
         self._blobs.put(model_key(job, sha256), safetensors_chunks(tensors))
         return sha256
 
@@ -59,10 +61,10 @@ class ModelStore:
     def packing_ahead(self) -> Iterator[None]:
         """Meanwhile a thread packs what `save_next` saves, and the end waits for it."""
         try:
-            with ThreadPoolExecutor(1, "packer") as self._packer:
+            with ThreadPoolExecutor(2, "packer") as self._workers:
                 yield
         finally:
-            self._packer = None
+            self._workers = None
 
     def save_lazily(
         self, job: str, tensors: LazyTensors, metadata: Mapping[str, str] | None = None
@@ -177,6 +179,14 @@ class ModelStore:
                 if self._blobs.size(key) is None:
                     self._blobs.put(key, make())
         return key, size or self._blobs.size(key) or 0
+
+    def _pack_ahead(
+        self, job: str, sha256: Future[str], base: str, encode: Callable[[], Iterable[bytes]]
+    ) -> None:
+        """It begins before the hash is known. If it fails, the first download packs again."""
+        with self._packing:
+            content = list(encode())
+            self._blobs.put(_packed_key(job, sha256.result(), base), content)
 
     def _layout(self, job: str, sha256: str) -> Layout:
         return _LAYOUT.validate_json(read(self._blobs, layout_key(job, sha256)))
