@@ -33,11 +33,11 @@ def average(updates: Iterable[tuple[float, Update]]) -> Tensors:
                 _sum_into(model[name], [*terms, (weight, tensor)], total)
             elif name not in sums:  # Two updates then need no wide copy of the model.
                 sums[name] = (weight, tensor)
-            elif (earlier := sums[name])[0] is None:
-                _add(earlier[1].reshape(-1), tensor.reshape(-1), weight)
             else:
-                sums[name] = (None, np.empty(tensor.shape, _wide(tensor)))
-                _sum_into(sums[name][1], [earlier, (weight, tensor)], None)
+                earlier = sums[name]
+                wide = earlier[1] if earlier[0] is None else np.empty(tensor.shape, _wide(tensor))
+                _sum_into(wide, [earlier, (weight, tensor)])
+                sums[name] = (None, wide)
     return model
 
 
@@ -54,23 +54,22 @@ def _wide(tensor: Array) -> type:
     return np.complex128 if tensor.dtype.kind == "c" else np.float64
 
 
-def _add(total: Array, values: Array, weight: float) -> None:
-    for start in range(0, values.size, _BLOCK):
-        block = values[start : start + _BLOCK].astype(total.dtype)
-        block *= weight
-        total[start : start + _BLOCK] += block
-
-
-def _sum_into(out: Array, terms: list[_Term], divisor: float | None) -> None:
+def _sum_into(out: Array, terms: list[_Term], divisor: float = 1.0) -> None:
+    """`out` may be the first term's array."""
     flat, flat_terms = out.reshape(-1), [(weight, array.reshape(-1)) for weight, array in terms]
+    # Made once, as an aggregator with many connections maps each such block afresh.
+    scratch = np.empty((2, min(flat.size, _BLOCK)), _wide(out))
     for start in range(0, flat.size, _BLOCK):
         part = slice(start, start + _BLOCK)
-        block = np.zeros(flat[part].size, _wide(out))
+        block, term = scratch[:, : flat[part].size]
+        block.fill(0)
         for weight, values in flat_terms:
             if weight is None:
                 block += values[part]
             else:
-                _add(block, values[part], weight)
-        if divisor is not None:
+                term[:] = values[part]
+                term *= weight
+                block += term
+        if divisor != 1:
             block /= divisor
         flat[part] = block

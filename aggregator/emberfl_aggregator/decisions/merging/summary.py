@@ -40,14 +40,15 @@ class Summariser:
 
     def _add(self, name: str, values: Array, base: Array) -> None:
         trained = self._layout[name].traits.trained
+        scratch = np.empty(min(values.size, _BLOCK), np.float32)  # as in `averaging`
         for start in range(0, values.size, _BLOCK):
             part = slice(start, start + _BLOCK)
-            self._squares[trained] += _squared_change(values[part], base[part])
+            self._squares[trained] += _squared_change(values[part], base[part], scratch)
 
 
-def _squared_change(values: Array, base: Array) -> float:
+def _squared_change(values: Array, base: Array, scratch: Array) -> float:
     with np.errstate(invalid="ignore", over="ignore"):
-        block = values.astype(np.float32, copy=False) - base.astype(np.float32, copy=False)
+        block = np.subtract(values, base, out=scratch[: values.size], dtype=np.float32)
         squares = float(np.einsum("i,i", block, block))
     if 1e-20 < squares < 1e30:  # Then float32 is good enough, and no mask is among them.
         return squares
