@@ -1,9 +1,12 @@
 """A frozen front runs once for each sample, and its cache never shows in an update."""
 
 import copy
+import gc
 import random
 import shutil
 import threading
+import time
+import weakref
 from itertools import count
 
 import numpy as np
@@ -11,11 +14,12 @@ import pytest
 import torch
 from torch import nn
 
-from emberfl_agent.storage.front_store import FrontStore, stores_in
+from emberfl_agent.storage.front_store import LIFE_HOURS, FrontStore, drop_stores, stores_in
 from emberfl_agent.trainer import reading_ahead
 from emberfl_agent.trainer.front.caching import FrontCache
 from emberfl_agent.trainer.front.finding import find_front
 from emberfl_agent.trainer.front.front import Front
+from emberfl_agent.trainer.front.prepacking import is_available, prepacked
 from emberfl_agent.trainer.private import one_pass
 from emberfl_agent.trainer.seeding import draws
 from emberfl_agent.trainer.weights import enter_training_mode
@@ -106,6 +110,20 @@ def test_resuming_is_exact_whatever_became_of_the_cache(tmp_path, computed, priv
         shutil.copytree(tmp_path / "cut", folder)
 
 
+def test_a_rounds_model_is_freed_without_the_collector(tmp_path, monkeypatch):
+    job, models, serve = job_of(tmp_path), [], FrontCache.serve
+    result_of(cached(job, "imports"))
+    monkeypatch.setattr(
+        FrontCache, "serve", lambda c, n: (models.append(weakref.ref(c._model)), serve(c, n))
+    )
+    gc.disable()
+    try:
+        result_of(cached(job, "work", evaluation_samples=20))
+        assert models and not any(model() for model in models)
+    finally:
+        gc.enable()
+
+
 def test_it_is_left_out_where_it_would_not_pay(tmp_path):
     job = job_of(tmp_path, steps=3)
     result_of(cached(job, "one-epoch", rounds=1))
@@ -134,13 +152,134 @@ def test_a_store_that_a_cut_tore_gives_only_what_was_put(tmp_path):
         assert store.get(list(outputs)).items() <= outputs.items()
 
 
-def test_stores_stay_within_one_budget_and_keep_the_newest(tmp_path):
-    for job in ("earlier", "later"):
+def _later(monkeypatch, hours):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now + hours * 3600)
+
+
+def test_stores_share_one_budget_and_are_written_at_most_once_a_day(tmp_path, monkeypatch):
+    def fill(job, numbers):
         store = FrontStore(tmp_path, job, 1)
-        for number in range(150):
+        for number in numbers:
             store.put({b"%d" % number: bytes(10_000)})
             assert sum(path.stat().st_size for path in stores_in(tmp_path)) <= 1 << 20
-        assert store.get([b"0", b"70", b"149"]).keys() == {b"70", b"149"}
+        return {int(key) for key in store.get([b"0", b"70", b"149", b"200"])}
+
+    assert fill("one", range(150)) == {0, 70}
+    before = (tmp_path / "fronts/one").read_bytes()
+    assert fill("one", [200]) == {0, 70} and not fill("two", range(150))
+    assert (tmp_path / "fronts/one").read_bytes() == before
+    _later(monkeypatch, 25)
+    assert fill("two", range(150)) == {0, 70}
+    _later(monkeypatch, 25)
+    assert fill("two", [200]) == {200}
+
+
+def test_a_store_keeps_to_a_lowered_budget_and_off_a_crowded_disk(tmp_path, monkeypatch):
+    FrontStore(tmp_path, "job", 4).put({b"large": bytes(3 << 20)})
+    (store := FrontStore(tmp_path, "job", 1)).put({b"first": b"1"})
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    store.put({b"second": b"2"})
+    assert store.get([b"large", b"first", b"second"]) == {b"first": b"1"}
+
+
+@pytest.mark.parametrize(("hours", "stays"), [(100, True), (170, False), (-170, False)])
+def test_a_store_ends_after_a_week_though_it_is_in_use(tmp_path, monkeypatch, hours, stays):
+    (store := FrontStore(tmp_path, "job", 1)).put({b"old": b"1"})
+    _later(monkeypatch, hours)
+    store.put({b"new": b"2"})
+    drop_stores(tmp_path, LIFE_HOURS)
+    assert bool(stores_in(tmp_path)) == stays
+
+
+class ByBrightest(nn.Module):
+    def forward(self, x):
+        return x / x.abs().max()
+
+
+class ClampedInTraining(nn.Module):
+    def forward(self, x):
+        return x.clamp(-2, 2) if self.training else x
+
+
+class OnlyPositive(nn.Module):
+    def forward(self, x):
+        assert x.min() > 0.01
+        return x
+
+
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view_as(x)
+
+
+class Block(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.Sequential(*layers).requires_grad_(False)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def _served(tmp_path, model):
+    """Returns a copy that is not."""
+    plain = copy.deepcopy(model)
+    FrontCache(model, FrontStore(tmp_path, "job", 1), [str(tmp_path)]).serve(6)
+    return plain
+
+
+@pytest.mark.parametrize("layer", [ByBrightest, ClampedInTraining, OnlyPositive, Viewing])
+def test_an_unusual_layer_gives_what_it_does_plainly(tmp_path, layer):
+    front = Block(layer(), nn.Conv2d(3, 8, 3), Viewing())
+    model = nn.Sequential(front, nn.Flatten(), nn.Linear(8 * 6 * 6, 2))
+    plain, pictures = _served(tmp_path, model), PICTURES.abs() + 0.1
+    for mode in (True, False):
+        for batch in (pictures[:1], pictures):
+            torch.testing.assert_close(model.train(mode)(batch), plain.train(mode)(batch))
+
+
+def test_a_layer_that_is_frozen_only_for_a_while_is_not_cached(tmp_path, computed):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2))
+    plain, words = _served(tmp_path, model), torch.arange(3, 9)
+    for _ in range(2):
+        for each in (model, plain):
+            each[0].requires_grad_(False).weight[5] += 1  # as steps in between would
+        torch.testing.assert_close(model(words), plain(words))
+    assert not computed()
+
+
+def test_a_sample_may_be_one_number(tmp_path, computed):
+    model = nn.Sequential(nn.Embedding(9, 4).requires_grad_(False), nn.Linear(4, 2))
+    plain, words = _served(tmp_path, model), torch.tensor([3, 8, 3, 5])
+    torch.testing.assert_close(model(words), plain(words))
+    assert computed() == 3
+
+
+@pytest.mark.skipif(not is_available(), reason="needs oneDNN on x86")
+def test_prepacked_convolutions_agree_with_torchs():
+    rng = random.Random(0)
+    for _ in range(40):
+        groups, kernel, stride, dilation = (rng.randint(1, 3) for _ in range(4))
+        layer = nn.Conv2d(
+            groups * rng.choice([1, 5]),
+            groups * rng.choice([1, 16]),
+            (kernel, rng.randint(1, 3)),
+            (stride, 1),
+            rng.choice([0, (2, 1), "valid"]),
+            (1, dilation),
+            groups,
+            bias=rng.random() < 0.5,
+            padding_mode=rng.choice(["zeros", "reflect"]),
+        ).requires_grad_(False)
+        layer.to(memory_format=rng.choice([torch.channels_last, torch.contiguous_format]))
+        picture, kernels = torch.randn(1, layer.in_channels, 9, 11), prepacked(layer.parameters())
+        with kernels:
+            first, again = layer(picture), layer(picture)
+        assert torch.equal(first, again)
+        torch.testing.assert_close(first, layer(picture))
+        assert first.is_contiguous() or not layer(picture).is_contiguous()
 
 
 class Skipping(Net):

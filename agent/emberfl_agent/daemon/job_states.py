@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from emberfl_agent.storage.front_store import stores_in
+from emberfl_agent.storage.front_store import LIFE_HOURS, drop_stores, stores_in
 from emberfl_agent.storage.job_state import JobState
 from emberfl_shared.client.link import Link, RefusedError
 from emberfl_shared.wire.job_updates import JobStart, JobUpdates
@@ -22,6 +22,7 @@ class JobStates:
         self._folder, self._link, self._spool = folder, link, spool
         self._address = f"/device/helped/{helped}" if helped else "/device"
         self._settling, self._due = asyncio.Lock(), asyncio.Event()
+        self._latest_job: str | None = None
         for state in self._held():
             with suppress(OSError):
                 state.drop_unfinished()
@@ -31,6 +32,9 @@ class JobStates:
 
     async def begin(self, assignment: Assignment) -> JobStart:
         """Call this before an assignment's first try."""
+        if self._latest_job not in (None, assignment.job) and stores_in(self._spool):
+            self.sweep_soon()  # The job before may be over, and its cache in this one's way.
+        self._latest_job = assignment.job
         # The lock makes sure that no answer from before the assignment is acted on after this.
         async with self._settling:
             if not (assignment.local_start or self.folder_of(assignment.job).exists()):
@@ -46,6 +50,7 @@ class JobStates:
         """Until it is cancelled. It sees to the jobs that give this device no more work."""
         while True:
             self._due.clear()
+            drop_stores(self._spool, LIFE_HOURS)
             for state in self._held():
                 try:
                     async with self._settling:

@@ -1,11 +1,15 @@
 """The outputs of a job's frozen front, in one SQLite file of the spool. Needs no torch.
 
 It is disposable, so nothing is synced: what is missing, torn or cannot be written is computed.
+It only grows, until it is dropped whole. Making room output by output would have data that does not
+fit written anew at every step, which wears a card out.
 """
 
 import logging
+import math
 import shutil
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -15,7 +19,11 @@ from emberfl_agent.storage.mounts import is_in_memory
 from emberfl_shared.system.durable import make_folder
 
 IN_MEMORY_MEGABYTES = 32  # the most that a spool in memory gives to it
+FULL_HOURS = 24  # Before that age, a store does not give way to other outputs.
+LIFE_HOURS = 7 * 24  # so that the outputs of deleted samples go, though their job never ends
 _PAGE_BYTES = 4096
+_EMPTY_BYTES = 4 * _PAGE_BYTES
+_USER_VERSION = slice(60, 64)  # of SQLite's header: when the store began, in minutes since 1970
 _ROW_BYTES = 128  # a key twice, a checksum, and SQLite's own
 _SET_UP = """
 PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;
@@ -29,8 +37,16 @@ def stores_in(spool: Path) -> list[Path]:
     return list((spool / "fronts").glob("*"))
 
 
+def drop_stores(spool: Path, from_hours: float = 0) -> None:
+    """Those that are at least so old."""
+    for path in stores_in(spool):
+        if _hours_old(path) >= from_hours:
+            with suppress(OSError):
+                path.unlink()
+
+
 class FrontStore:
-    """When it is full, the oldest outputs go. All jobs' stores share the `megabytes`."""
+    """All jobs' stores share the `megabytes`."""
 
     def __init__(self, spool: Path, job: str, megabytes: int) -> None:
         self.path, self._spool = spool / "fronts" / job, spool
@@ -38,10 +54,12 @@ class FrontStore:
         self._budget = most << 20
 
     def has_room(self, outputs: int, each_bytes: int) -> bool:
-        return outputs * _on_disk(each_bytes) <= self._budget
+        return outputs * _on_disk(each_bytes) + _EMPTY_BYTES <= self._budget
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """Those that are there, and whole."""
+        if not self.path.exists():
+            return {}
         found, query = {}, "SELECT checksum, CAST(content AS BLOB) FROM outputs WHERE key = ?"
         with self._disposable(), self._opened() as database:
             for key in keys:
@@ -51,33 +69,27 @@ class FrontStore:
         return found
 
     def put(self, outputs: Mapping[bytes, bytes]) -> None:
+        """Unless there is no room for them."""
         needed = sum(_on_disk(len(content)) for content in outputs.values())
-        if not 0 < needed <= self._budget:
-            return
         with self._disposable():
-            self._drop_other_jobs(needed)
-            with self._opened() as database:
-                # Checkpoints matter more, so as much as the budget is left free for them.
-                can_grow = shutil.disk_usage(self._spool).free > self._budget
-                room = self._budget if can_grow else min(self._budget, self.path.stat().st_size)
-                while _used(database) + needed > room:
-                    oldest = "DELETE FROM outputs WHERE rowid = (SELECT min(rowid) FROM outputs)"
-                    if not database.execute(oldest).rowcount:
-                        return
+            if needed and self._make_room(needed + _EMPTY_BYTES):
                 rows = ((key, _checksum(key, content), content) for key, content in outputs.items())
-                database.executemany("INSERT OR REPLACE INTO outputs VALUES (?, ?, ?)", rows)
+                with self._opened() as database:
+                    database.executemany("INSERT OR REPLACE INTO outputs VALUES (?, ?, ?)", rows)
 
-    def _drop_other_jobs(self, needed: int) -> None:
-        """Also this job's own, if it is from before the budget was lowered."""
-        stats = {path: path.stat() for path in stores_in(self._spool)}
-        if (own := stats.pop(self.path, None)) and own.st_size > self._budget + 16 * _PAGE_BYTES:
-            self.path.unlink()
-            own = None
-        room = self._budget - needed - (own.st_size if own else 0)
-        for path in sorted(stats, key=lambda path: -stats[path].st_mtime_ns):
-            room -= stats[path].st_size
-            if room < 0:
+    def _make_room(self, needed: int) -> bool:
+        # Checkpoints matter more, so as much as the budget is left free for them.
+        if needed > self._budget or shutil.disk_usage(self._spool).free < self._budget:
+            return False
+        sizes = {path: path.stat().st_size for path in stores_in(self._spool)}
+        for path in sorted(sizes, key=lambda path: (path == self.path, path)):
+            used = sum(sizes.values())
+            if used + needed <= self._budget:
+                break
+            if used > self._budget or _hours_old(path) >= FULL_HOURS:  # It may have been lowered.
                 path.unlink()
+                del sizes[path]
+        return sum(sizes.values()) + needed <= self._budget
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -87,6 +99,8 @@ class FrontStore:
             self.path.touch(mode=0o600)
         with closing(sqlite3.connect(self.path, timeout=0)) as database:
             database.executescript(_SET_UP)
+            if database.execute("PRAGMA user_version").fetchone() == (0,):
+                database.execute(f"PRAGMA user_version = {int(time.time() / 60)}")
             with database:
                 yield database
 
@@ -106,10 +120,14 @@ def _on_disk(content_bytes: int) -> int:
     return _PAGE_BYTES // (_PAGE_BYTES // size) if size <= _PAGE_BYTES else size + _PAGE_BYTES
 
 
-def _used(database: sqlite3.Connection) -> int:
-    query = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, "
-    query += "pragma_freelist_count, pragma_page_size"
-    return int(database.execute(query).fetchone()[0])
+def _hours_old(path: Path) -> float:
+    """Old if it is damaged, or if the clock has been set far back."""
+    try:
+        with path.open("rb") as file:
+            header = file.read(_USER_VERSION.stop)  # SQLite would lock the trainer out.
+    except OSError:
+        return math.inf
+    return abs(time.time() / 60 - int.from_bytes(header[_USER_VERSION], "big")) / 60
 
 
 def _checksum(key: bytes, content: bytes) -> int:

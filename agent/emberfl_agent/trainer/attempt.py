@@ -1,5 +1,6 @@
 """One try at an assignment, with what every kind of round may need: model, data and scores."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -81,6 +82,7 @@ class Attempt:
             store = FrontStore(self.work.spool, self.assignment.job, self.work.front_megabytes)
             made_by = (self.assignment.frozen, digest_of(self.work.source.task), self.recipe.params)
             learner.front = FrontCache(learner.model, store, made_by)
+            weakref.finalize(learner, learner.front.close)
             if store.path.exists():  # Scoring alone would not repay filling it.
                 learner.front.serve(1)
         return learner

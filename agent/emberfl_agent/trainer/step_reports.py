@@ -5,8 +5,8 @@ from threading import Event
 from typing import Any
 
 from emberfl_agent.task import Dataset
+from emberfl_agent.trainer.checking_inputs import unfixed
 from emberfl_agent.trainer.fingerprints import digest, fingerprints
-from emberfl_agent.trainer.front.checking import unfixed
 from emberfl_agent.trainer.loop import StepLoop
 from emberfl_agent.trainer.samples import read_samples
 from emberfl_agent.trainer.seeding import seed_everything

@@ -1,7 +1,7 @@
 """Finds a model's frozen front by watching it run on two samples, and then tries it out."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -25,10 +25,17 @@ class _Call(NamedTuple):
 
 
 def find_front(
-    model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    trained: Iterable[Tensor] = (),
 ) -> Front | None:
-    """For `model(*args, **kwargs)` in its present mode. The model and the generators stay as is."""
-    layers = dict(_frozen_layers(model))
+    """For `model(*args, **kwargs)` in its present mode. The model and the generators stay as is.
+
+    The `trained` parameters stay out of it, even if they are frozen just now.
+    """
+    changing = {*map(id, trained), *(id(p) for p in model.parameters() if p.requires_grad)}
+    layers = dict(_frozen_layers(model, changing))
     if not any(map(_has_parameters, layers.values())) or is_opaque(model):
         return None
 
@@ -49,7 +56,7 @@ def find_front(
                 return front
             chain.pop()
     except Exception as error:  # If the model is at fault, the real batch will show it.
-        _raise_if_passing(error)
+        raise_if_passing(error)
     return None
 
 
@@ -75,12 +82,14 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
                 setattr(module, name, buffer)
 
 
-def _frozen_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _frozen_layers(
+    module: nn.Module, changing: set[int], prefix: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
     """The largest that are wholly frozen, except that a front may end within a Sequential."""
     for name, child in module.named_children():
         is_list = type(child).forward in (nn.Sequential.forward, nn.Module.forward)
-        if is_list or any(parameter.requires_grad for parameter in child.parameters()):
-            yield from _frozen_layers(child, f"{prefix}{name}.")
+        if is_list or not changing.isdisjoint(map(id, child.parameters())):
+            yield from _frozen_layers(child, changing, f"{prefix}{name}.")
         else:
             yield prefix + name, child
 
@@ -101,10 +110,11 @@ def is_opaque(model: nn.Module) -> bool:
 
 
 def _two_rows(batch: Tensor) -> Tensor:
-    """They differ even in a batch of one."""
+    """They differ even in a batch of one, and in their range, by which a layer might scale."""
     if not batch.ndim:
         return batch
-    return torch.cat([batch[:1], batch[-1:].flip(list(range(1, batch.ndim)))]).detach()
+    other = batch[-1:].flip(list(range(1, batch.ndim)))
+    return torch.cat([batch[:1], other / 2 + 0.25 if other.is_floating_point() else other]).detach()
 
 
 @contextmanager
@@ -163,7 +173,7 @@ def _can_be_skipped(front: Front, outputs: Tensor, run: Callable[[], Any], expec
     try:
         found, wanted = _tensors_in(run()), _tensors_in(expected)
     except Exception as error:
-        _raise_if_passing(error)
+        raise_if_passing(error)
         return False
     finally:
         front.stop_skipping()
@@ -181,7 +191,7 @@ def _is_by_row(front: Front, inputs: Tensor, outputs: Tensor) -> bool:
     try:
         alone = front.outputs(inputs)
     except Exception as error:
-        _raise_if_passing(error)
+        raise_if_passing(error)
         return False
     tolerance = 1e-2 if outputs.is_cuda or outputs.element_size() < 4 else 1e-4
     return alone.shape == outputs.shape and bool(
@@ -189,7 +199,7 @@ def _is_by_row(front: Front, inputs: Tensor, outputs: Tensor) -> bool:
     )
 
 
-def _raise_if_passing(error: Exception) -> None:
+def raise_if_passing(error: Exception) -> None:
     """Another try at the work would find a front, and so round differently."""
     if kind_of(error) in ("out_of_memory", "nondeterministic"):
         raise error

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from emberfl_shared.errors import EmberError
 
@@ -75,12 +76,13 @@ def around_calls(
     model: nn.Module,
     before: Callable[[tuple[Any, ...], dict[str, Any]], None],
     after: Callable[[], None],
-) -> None:
+) -> list[RemovableHandle]:
     """A deep copy of the model, such as a teacher, inherits the hooks but is left alone."""
-    model.register_forward_pre_hook(
+    first = model.register_forward_pre_hook(
         lambda called, args, kwargs: before(args, kwargs) if called is model else None,
         with_kwargs=True,
     )
-    model.register_forward_hook(
+    last = model.register_forward_hook(
         lambda called, *_: after() if called is model else None, always_call=True
     )
+    return [first, last]
