@@ -1,7 +1,5 @@
 """The calls of an aggregator that has dialled this one as its peer."""
 
-import asyncio
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -31,8 +29,7 @@ async def swap_news(aggregator: Service, peer: CallingDevice, message: News) -> 
         news = await workers.brief.run(exchange.tell, aggregator, peer)
         if news.sha256 != message.heard or aggregator.stopping:
             return news
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(woken.wait(), min(aggregator.heartbeats.heartbeat, HOLD_SECONDS))
+        await woken.wait(min(aggregator.heartbeats.heartbeat, HOLD_SECONDS))
     return await workers.brief.run(exchange.tell, aggregator, peer)
 
 
