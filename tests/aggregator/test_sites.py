@@ -15,6 +15,7 @@ from emberfl_shared.client.link import RefusedError
 from emberfl_shared.job_spec import JobSpec
 from tests.support.scripted import Scripted, ok
 from tests.support.scripted_site import ScriptedSite, work
+from tests.support.visitor import Visitor
 
 pytestmark = [pytest.mark.slow, pytest.mark.local_stores]
 
@@ -311,6 +312,18 @@ def test_a_loop_of_upstreams_is_refused_or_found_later(tmp_path):
     ok(bottom.call("POST", "/devices/x/revoke"))
     refused = top.enrol_at(bottom)
     assert refused.status_code == 409 and "close a loop of upstreams" in refused.text
+
+
+def test_the_dashboard_shows_each_end_of_an_uplink(fleet):
+    def shown(server):
+        return Visitor(server.http.app).log_in().read("fleet").text
+
+    assert "2 of 2 devices online" in shown(fleet.centre)
+    assert "this site is north there" in shown(fleet.site)
+    (before,) = link_views.links(fleet.centre.aggregator)
+    fleet.centre.wait(400)
+    (after,) = link_views.links(fleet.centre.aggregator)
+    assert before.reachable and not after.reachable and after.last_reached == before.last_reached
 
 
 def test_a_site_stays_small(tmp_path):

@@ -1,6 +1,7 @@
 """Stores what has been downloaded from the upstream, once it has proved to be intact."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from emberfl_aggregator.store.tables import (
     AssignmentRow,
     DeviceRow,
     JobRow,
+    OfferRow,
     PromotionRow,
     PublicationRow,
 )
@@ -62,7 +64,7 @@ def wanted_base(aggregator: Aggregator) -> WantedBase | None:
             return WantedBase(str(job.frozen), path, is_packed=True)
         for row in promotions.from_above(session):
             if row.frozen and not aggregator.blobs.size(base_key(row.frozen)):
-                devices = publications.offering(session, row.task)
+                devices = _offering(session, row.task)
                 if any(map(_needs_frozen, devices)):
                     path = f"/device/jobs/{row.name}/promotion/frozen"
                     return WantedBase(row.frozen, path, is_packed=False)
@@ -132,7 +134,7 @@ def verdict_on(aggregator: Aggregator, offer: CodeOffer) -> TrialVerdict | None:
         is_here = offer.trial in {adoption.code_of(job).key for job in session.exec(unended)}
         said = [
             _said(device, signed, offer.trial if is_here else None)
-            for device in publications.offering(session, signed.task)
+            for device in _offering(session, signed.task)
             if device.expected_by >= now and not device.pause
             if code_offers.trusts(device, key_id(signed.key))
         ]
@@ -146,6 +148,11 @@ def verdict_on(aggregator: Aggregator, offer: CodeOffer) -> TrialVerdict | None:
         error=None if best in (FITS, DIFFERS) else best,
         fits=best == FITS and is_here,
     )
+
+
+def _offering(session: Session, task: str) -> Sequence[DeviceRow]:
+    query = select(DeviceRow).join(OfferRow).where(OfferRow.task == task, ~col(DeviceRow.revoked))
+    return session.exec(query.order_by(col(DeviceRow.name))).all()
 
 
 def _said(device: DeviceRow, signed: Publication, trial: str | None) -> str | None:

@@ -81,7 +81,7 @@ def hand_in(aggregator: Aggregator, name: str, file: BinaryIO) -> Result | Failu
     return scored.model_copy(update=figures | {"sha256": _hash_of(file)})
 
 
-def settle(aggregator: Aggregator, name: str, assignment: str, **verdict: bool) -> None:
+def settle(aggregator: Aggregator, /, name: str, assignment: str, **verdict: bool) -> None:
     with aggregator.database.read() as session:
         sent = series.mirror_of(queries.job_named(session, name)).sent_for(assignment)
     if sent:

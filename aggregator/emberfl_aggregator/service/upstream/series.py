@@ -1,5 +1,7 @@
 """Opens the local rounds of an assignment from above. Each step is one transaction."""
 
+from typing import Any
+
 from sqlmodel import Session, col, select, update
 
 from emberfl_aggregator.decisions import program, rounds
@@ -37,7 +39,8 @@ def keep(job: JobRow, mirror: Mirror) -> None:
 
 def models_of(work: Assignment) -> list[str]:
     """That the site must hold before it begins."""
-    return list(filter(None, (work.model, work.local_start, work.rival and work.rival.model)))
+    rival = work.rival.model if work.rival else None
+    return list(filter(None, (work.model, work.local_start, rival)))
 
 
 def make_way(aggregator: Aggregator, work: Assignment, briefing: Briefing) -> bool:
@@ -262,9 +265,9 @@ def _start_from(tx: Transaction, job: JobRow, last: int, model: str, earlier: in
     """The last round ends with the upstream's model in place of its own, as devices then see it."""
     row = tx.session.get(RoundRow, (job.name, last))
     if row is None:
-        rules = {"cohort": 1, "quorum": 1, "deadline": 0, "deadline_at": tx.now}
-        times = {"opened_at": tx.now, "watched_at": tx.now, "closed_at": tx.now}
-        row = RoundRow(job=job.name, number=last, kind="initialize", **rules, **times)
+        moments = ("opened_at", "watched_at", "deadline_at", "closed_at")
+        known: dict[str, Any] = dict.fromkeys(moments, tx.now) | {"deadline": 0}
+        row = RoundRow(job=job.name, number=last, kind="initialize", cohort=1, quorum=1, **known)
         tx.session.add(row)
     if row.state != "closed":
         row.state, row.reason = "closed", "the upstream made it"

@@ -23,7 +23,13 @@ from emberfl_shared.wire.promotion_parts import PROMOTION_PARTS, PROMOTION_REMOV
 from emberfl_shared.wire.protocol import InstalledModels, Recipe, TaskCode
 from emberfl_shared.wire.publications import TRUSTS
 from emberfl_shared.wire.rival import SCORES_RIVAL
-from emberfl_shared.wire.sites import LONGEST_TROUBLE, MOST_TROUBLES, Members, SiteReport
+from emberfl_shared.wire.sites import (
+    LONGEST_TROUBLE,
+    MOST_FOLLOWED,
+    MOST_TROUBLES,
+    Members,
+    SiteReport,
+)
 
 VERSION = metadata.version("emberfl")
 MOST_TASKS = 100
@@ -54,7 +60,8 @@ def read(aggregator: Aggregator) -> Standing:
         tasks = sorted({task for offered in offers.values() for task in offered})[:MOST_TASKS]
         by_task = {task: [d for d in devices if task in offers[d.name]] for task in tasks}
         promoted = promotions.from_above(session)
-        jobs = sorted(session.exec(select(JobRow.name).where(IS_FROM_ABOVE)))
+        newest = select(JobRow.name).where(IS_FROM_ABOVE).order_by(col(JobRow.submitted_at).desc())
+        jobs = sorted(session.exec(newest.limit(MOST_FOLLOWED)))
     codes = {task: _usual_code(task, offering) for task, offering in by_task.items()}
     lacking = {
         row.name: [d for d in by_task.get(row.task, ()) if not promotions.is_held(row, d.shelf)]

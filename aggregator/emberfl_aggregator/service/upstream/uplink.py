@@ -58,8 +58,10 @@ class Uplink:
         self._failing_since: float | None = None
 
     async def run(self) -> None:
-        loops = (self._check_ins, self._ticks, partial(passing.fetch_bases, self._site))
-        await asyncio.gather(*map(until_done, loops))
+        bases = partial(passing.fetch_bases, self._site)
+        await asyncio.gather(
+            until_done(self._check_ins), until_done(self._ticks), until_done(bases)
+        )
 
     async def _ticks(self) -> None:
         site, wakeups = self._site, self._site.aggregator.wakeups
@@ -193,7 +195,11 @@ def _note_contact(aggregator: Aggregator, chain: list[str], addresses: list[str]
 
 
 def _note(
-    aggregator: Aggregator, trouble: str | None, addresses: list[str] | None = None, **found: object
+    aggregator: Aggregator,
+    /,
+    trouble: str | None,
+    addresses: list[str] | None = None,
+    **found: object,
 ) -> None:
     with aggregator.transaction() as tx:
         before, joined = sites.contact(tx.session), memberships.read(tx.session, sites.UPSTREAM)
