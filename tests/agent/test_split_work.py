@@ -1,12 +1,13 @@
 """The trainer's two halves of split training, and the seals between them."""
 
+import gc
 import shutil
 
 import pytest
 
 from emberfl_agent import parcels
 from emberfl_agent.parcels import PACKING_LIST, PackingList
-from emberfl_agent.trainer import packing
+from emberfl_agent.trainer import packing, unpacking
 from emberfl_agent.trainer.front.front import Front
 from emberfl_agent.trainer_messages import TaskSource
 from emberfl_shared.errors import BadBlobError
@@ -77,6 +78,17 @@ def test_the_helper_makes_the_update_and_scores_of_the_device_alone(tmp_path, ta
     step, resumed = resume(work)
     assert (step, figures(resumed)) == (5, figures(trained))
     assert figures(result_of(job.helped("scoring", listed, kind="evaluate"))) == figures(scored)
+
+
+def test_a_helper_holds_the_outputs_of_one_attempt_at_a_time(tmp_path, request):
+    job = Split(tmp_path)
+    listed = job.pack().parcels
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    for name in ("first", "second"):
+        result_of(job.helped(name, listed, kind="evaluate"))
+    held = [found for found in gc.get_objects() if type(found) is unpacking._Outputs]
+    assert len({id(outputs.parcel) for outputs in held}) <= 1
 
 
 def test_only_new_and_lost_samples_are_packed_again(tmp_path, computed):

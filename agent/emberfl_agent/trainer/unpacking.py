@@ -1,6 +1,7 @@
 """On a helper: makes a learner train and score on the parcels of another device."""
 
 import functools
+import gc
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ def stand_in(work: Work, learner: Learner) -> None:
     if handover is None or handover.helper_key != parcels.helper_key(secret):
         return
     job = work.assignment.job
+    gc.collect()  # The last attempt's outputs hang on its task's class, which only this frees.
 
     @functools.cache
     def parcel(number: int) -> Any:
