@@ -3,6 +3,7 @@ import struct
 import ml_dtypes
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info
 
 from emberfl_shared import codec
 from emberfl_shared.codec import sparse
@@ -52,6 +53,14 @@ def test_thin_tensors_beside_a_frozen_network_get_more_bits():
     base, model = {"w": np.zeros((8, 500), np.float32)}, {"w": noise(0, 8, 500)}
     content, remainder = difference(model, base, ["w"], {}, ["w"])
     assert restored(remainder["w"]).std() < 0.4 and len(content) < base["w"].nbytes / 10
+
+
+def test_numpys_own_blas_is_left_with_one_thread():
+    sent({"w": noise(0, 200, 300)}, {"w": noise(1, 200, 300)})
+    own = {lib["num_threads"] for lib in threadpool_info() if "numpy.libs" in lib["filepath"]}
+    if not own:
+        pytest.skip("this NumPy came without a BLAS of its own")
+    assert own == {1}
 
 
 def test_the_largest_products_add_up_exactly_in_float32():

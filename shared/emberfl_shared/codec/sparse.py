@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from emberfl_shared.codec import blas
 from emberfl_shared.codec.records import RecordReader, RecordWriter
 from emberfl_shared.errors import BadBlobError
 from emberfl_shared.tensors import Array, Tensors, is_float, packed, raw_bytes
@@ -51,6 +52,7 @@ class Factors(NamedTuple):
     right: Array  # likewise
 
     def product(self) -> Array:
+        blas.use_one_thread()
         left = self.left.T.astype(np.float32) * self.weights
         total: Array = (left @ self.right.astype(np.float32)).reshape(-1)
         total += 0  # Only the sign of a zero could differ between machines.
@@ -88,7 +90,7 @@ def step_of_mean(variance: Array) -> Array:
 def moved(values: Array, change: Change, step: Array | np.float32) -> Array:
     """A flat tensor after the change, in at least float32. It takes only what IEEE 754 pins."""
     places, steps = change.places, change.steps
-    total = values.astype(np.float64 if values.itemsize == 8 else np.float32)
+    total: Array = values.astype(np.float64 if values.itemsize == 8 else np.float32)
     if change.way is Way.VARIANCE:  # A float's bits rise as its logarithm does, and stop at zero.
         bits = total.view(np.int32)
         bits[places] = np.clip(bits[places] + steps * VARIANCE_STEP_BITS, 0, _LARGEST_BITS)

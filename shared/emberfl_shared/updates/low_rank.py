@@ -6,6 +6,7 @@ that take as many bits. The search is the randomised SVD of Halko et al., arXiv:
 
 import numpy as np
 
+from emberfl_shared.codec import blas
 from emberfl_shared.codec.sparse import LARGEST_FACTOR, LARGEST_WEIGHT, Factors
 from emberfl_shared.tensors import Array
 
@@ -19,6 +20,7 @@ def factors_of(change: Array, rank: int) -> Factors | None:
     if change.shape[0] > change.shape[1]:  # The dear steps are done on the short side.
         turned = factors_of(change.T, rank)
         return turned and turned._replace(left=turned.right, right=turned.left)
+    blas.use_one_thread()
     shape = (min(rank + _SPARE_DIRECTIONS, len(change)), len(change))
     mixed = np.random.default_rng(0).standard_normal(shape, np.float32) @ change
     if (peak := np.abs(mixed).max()) < 1e-30:
