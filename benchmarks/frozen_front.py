@@ -117,8 +117,8 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--size", type=int, default=112)
+    parser.add_argument("--batch-size", type=int, default=20)
+    parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--bare-rounds", type=int, help="time only so many, and scale them up")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="front-", dir=".") as folder:

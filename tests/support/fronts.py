@@ -1,5 +1,8 @@
 """Tasks whose models begin with frozen layers, and some that wrongly call their inputs fixed."""
 
+import errno
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import nn
@@ -56,6 +59,19 @@ class Weighted(Fixed):
         loss.backward()
         optimizer.step()
         return loss
+
+
+class Crowded(Fixed):
+    """The disk is full for as long as the file that the data folder names is there."""
+
+    def dataset(self, data_dir):
+        if Path((data_dir / "in-the-way").read_text()).exists():
+            self.loss = _no_space
+        return super().dataset(data_dir)
+
+
+def _no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 class Flipping(Fixed):

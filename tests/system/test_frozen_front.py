@@ -28,3 +28,14 @@ def test_the_cache_outlasts_a_cut_and_goes_with_its_job(tmp_path):
         assert [store.name for store in stores_in(spool)] == ["job"]
         fleet.client.steer_job("job", "cancel")
         wait_for(lambda: not stores_in(spool), 20)
+
+
+@pytest.mark.slow
+def test_a_cache_gives_way_when_the_disk_is_full(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        agent = fleet.add("pi", f"{FRONTS}:Crowded")
+        data, store = write_pictures(agent.home / "data"), agent.home / "spool/fronts/job"
+        (data / "in-the-way").write_text(str(store))
+        fleet.submit(task="fixed", rounds=2, steps=10)
+        wait_for(lambda: fleet.client.job("job").state == "finished")
+        assert events(agent, "failed", error="disk_full")

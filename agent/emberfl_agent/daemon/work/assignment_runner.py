@@ -13,6 +13,7 @@ from emberfl_agent.daemon.work import failure_policy, fetching
 from emberfl_agent.daemon.work.checkpoint_sender import CheckpointSender
 from emberfl_agent.daemon.work.replanning import PlanAsker
 from emberfl_agent.round_kinds import KINDS
+from emberfl_agent.storage.front_store import drop_stores
 from emberfl_agent.trainer_messages import (
     Failed,
     Finished,
@@ -99,6 +100,7 @@ class AssignmentRunner:
             if failed is None:
                 return None
             self.log(logging.ERROR, "failed", failed.detail, error=failed.error)
+            self._free_disk(failed.error)
             self._failures += 1
             in_steps = self.progress.start != start
             self._failures_in_steps = self._failures_in_steps + 1 if in_steps else 0
@@ -268,7 +270,12 @@ class AssignmentRunner:
                     self._asker.ask()
             case SaveFailed():
                 self.error = report.error
+                self._free_disk(report.error)
                 self.log(logging.WARNING, "save_failed", f"cannot checkpoint: {report.detail}")
+
+    def _free_disk(self, error: ErrorKind) -> None:
+        if error == "disk_full":
+            drop_stores(self._device.spool.path)
 
     def _note(self, concerns: Concerns) -> None:
         task = self.assignment.recipe.task
