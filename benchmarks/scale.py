@@ -58,7 +58,8 @@ async def attached(devices: int, cohort: int, seconds: int, outage: int) -> None
             cpu = made.cpu_seconds()
             for kind, times in (await _probe(made, probe, seconds)).items():
                 cuts = statistics.quantiles(times, n=100, method="inclusive")
-                print(f"  {kind}: median {cuts[49]:.0f} ms, p99 {cuts[98]:.0f} ms, of {len(times)}")
+                figures = f"median {cuts[49]:.0f}, p99 {cuts[98]:.0f}, slowest {max(times):.0f} ms"
+                print(f"  {kind}: {figures}, of {len(times)}")
             grown = (made.process.memory_info().rss - empty) / devices / 1024
             print(f"  {(made.cpu_seconds() - cpu) / seconds:.0%} of a core")
             print(f"  peak {made.peak_mib():.0f} MiB, {grown:.0f} KiB a device")

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from sqlalchemy.exc import OperationalError
 
 from emberfl_aggregator.service.devices import check_ins
 from emberfl_aggregator.service.transfers import downloads, uploads
 from emberfl_aggregator.web import batching, connections, workers
-from emberfl_aggregator.web.device_api import upload_admission
+from emberfl_aggregator.web.device_api import admission, download_routes
 from emberfl_aggregator.web.device_api.check_in_routes import CheckInHandler
 from emberfl_aggregator.web.middleware import limits
 from emberfl_shared.client.link import UnreachableError, backoff
@@ -176,14 +177,14 @@ def test_a_stalled_request_is_hung_up_on(tmp_path, monkeypatch, sent, answer):
 
 def test_a_large_upload_waits_while_others_wait_for_the_store_and_a_small_one_does_not():
     async def scenario():
-        entrance, begun = upload_admission.UploadAdmission(), []
+        entrance, begun = admission.Admission(), []
 
         async def begin(length):
             await entrance.admit(str(length), length)
             begun.append(length)
 
         with ExitStack() as backlog:
-            for _ in range(upload_admission.MOST_WAITING):
+            for _ in range(admission.MOST_WAITING):
                 backlog.enter_context(entrance.waiting_for_store())
             large = asyncio.gather(begin(5_000_000), begin(6_000_000))
             await asyncio.sleep(0.05)
@@ -196,22 +197,43 @@ def test_a_large_upload_waits_while_others_wait_for_the_store_and_a_small_one_do
 
 
 def test_a_rush_of_large_uploads_begins_a_few_at_a_time_and_slow_ones_hold_nobody_up(monkeypatch):
-    monkeypatch.setattr(upload_admission, "MOST_STARTING", 2)
+    monkeypatch.setattr(admission, "MOST_STARTING", 2)
     clock = SimpleNamespace(monotonic=lambda: 0.0)
-    monkeypatch.setattr(upload_admission, "time", clock)
+    monkeypatch.setattr(admission, "time", clock)
 
     async def scenario():
-        entrance = upload_admission.UploadAdmission()
+        entrance = admission.Admission()
         a, b, c, d, e = (asyncio.create_task(entrance.admit(name, 5_000_000)) for name in "abcde")
         await asyncio.gather(a, b)
         assert not c.done()
         entrance.has_started("a")
         await c
         assert not d.done()
-        clock.monotonic = lambda: upload_admission.STARTING_SECONDS
+        clock.monotonic = lambda: admission.STARTING_SECONDS
         await asyncio.gather(d, e)
 
     asyncio.run(asyncio.wait_for(scenario(), 20))
+
+
+def test_a_large_download_waits_while_others_wait_for_the_store_and_then_comes_whole():
+    content = np.random.default_rng(0).bytes(3_000_000)
+    stored = SimpleNamespace(length=len(content), stream=lambda start: iter([content[start:]]))
+
+    async def fetch(byte_range):
+        reply = download_routes.send(stored, byte_range, lambda _: None)
+        return b"".join([part async for part in reply.body_iterator])
+
+    async def scenario():
+        with ExitStack() as backlog:
+            for _ in range(admission.MOST_WAITING):
+                backlog.enter_context(download_routes._admission.waiting_for_store())
+            large = asyncio.create_task(fetch(""))
+            assert await fetch("bytes=2999000-") == content[-1000:]
+            await asyncio.sleep(0.05)
+            assert not large.done()
+        assert await large == content
+
+    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize(("others", "last"), [(2, None), (1000, "close")])

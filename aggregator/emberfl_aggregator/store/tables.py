@@ -363,6 +363,7 @@ class AssignmentRow(SQLModel, table=True):
         UniqueConstraint("job", "round", "device", "attempt"),
         Index(None, "device", "assigned_at"),
         Index(None, "device", "state"),
+        Index(None, "helper", "state"),
         # Partial, or SQLite would go through all of a device's past to find its open work.
         Index(None, "device", "job", "counted_in", sqlite_where=text("counted_in IS NOT NULL")),
         Index(None, "job", "counted_in"),
@@ -406,7 +407,7 @@ class AssignmentRow(SQLModel, table=True):
         False  # Its device was asked for the frozen tensors, and could not send them.
     )
     turns: int | None = None  # that its noise is planned for, under epsilon
-    helper: str | None = Field(default=None, index=True)  # while that device has it in hand
+    helper: str | None = None  # while that device has it in hand
     handover: dict[str, Any] | None = Field(default=None, sa_type=JSON)
 
     @property

@@ -22,7 +22,7 @@ from emberfl_aggregator.web.device_api import (
     peer_routes,
     upload_routes,
 )
-from emberfl_aggregator.web.device_api.upload_admission import UploadAdmission
+from emberfl_aggregator.web.device_api.admission import Admission
 from emberfl_aggregator.web.middleware.held_replies import HeldReplies
 from emberfl_aggregator.web.middleware.limits import Limits
 from emberfl_aggregator.web.middleware.storable_text import storable_text
@@ -43,7 +43,7 @@ def create_app(aggregator: Aggregator) -> FastAPI:
     app.state.aggregator = aggregator
     app.state.identifying = Batcher(partial(credentials.identify_devices, aggregator))
     app.state.check_ins = check_in_routes.CheckInHandler(aggregator, app.state.identifying)
-    app.state.admission = UploadAdmission()
+    app.state.admission = Admission()
     app.state.recording = Batcher(partial(uploads.record, aggregator))
     for routes in (
         check_in_routes,

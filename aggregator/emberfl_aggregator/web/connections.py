@@ -8,7 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 STALL_SECONDS = 120.0
 LARGE_TRANSFER = 1 << 20
-UNSENT_BYTES = 16 << 10
+UNSENT_BYTES, UNREAD_BYTES = 16 << 10, 64 << 10
 FEW_CONNECTIONS = 32  # whose buffers together stay small, however swollen
 
 
@@ -16,10 +16,11 @@ class Http(HttpToolsProtocol):
     all_open: ClassVar[Collection[Any]] = ()
 
     def connection_made(self, transport: Any) -> None:
-        """The kernel's buffer keeps a link busy. TLS would queue 512 KiB more for each download."""
+        """The kernel's buffer keeps a link busy. TLS would queue 512 KiB more for each transfer."""
         super().connection_made(transport)
         Http.all_open = self.connections
         transport.set_write_buffer_limits(UNSENT_BYTES)
+        transport.set_read_buffer_limits(UNREAD_BYTES)
 
 
 def closing_after(length: int) -> dict[str, str]:

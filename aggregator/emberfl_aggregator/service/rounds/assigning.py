@@ -29,8 +29,13 @@ def assign(
     )
     attempts = dict(session.exec(earlier.group_by(col(AssignmentRow.device))).all())
     turns = budgets.planned_turns(session, job, row)
-    for device, participant in rows_of(tx, job, list(reasons)):
-        name = device.name
+    devices, known = rows_of(tx, job, list(reasons))
+    newcomers = [ParticipantRow(job=job.name, device=name) for name in devices if name not in known]
+    session.add_all(newcomers)
+    session.flush()  # Or planning would look each one up, and write the others out first.
+    known |= {row.device: row for row in newcomers}
+    for name in reasons:
+        device, participant = devices[name], known[name]
         assignment = AssignmentRow(
             id=secrets.token_hex(12),
             job=job.name,
@@ -46,7 +51,6 @@ def assign(
         )
         device.latest_assignment = assignment.id
         device.expected_by = min(device.expected_by, answer_by)
-        session.add(participant)
         if trains:
             participant.last_round = row.number
             participant.asked += not scores_only
@@ -60,8 +64,8 @@ def assign(
 
 def rows_of(
     tx: Transaction, job: JobRow, names: Sequence[str]
-) -> list[tuple[DeviceRow, ParticipantRow]]:
-    """In the order of `names`. A device that is new to the job gets a row that is not yet added."""
+) -> tuple[dict[str, DeviceRow], dict[str, ParticipantRow]]:
+    """By name. A device that is new to the job has none of the second kind."""
     devices: dict[str, DeviceRow] = {}
     known: dict[str, ParticipantRow] = {}
     for start in range(0, len(names), 5000):  # A statement takes only so many values.
@@ -71,4 +75,4 @@ def rows_of(
             ParticipantRow.job == job.name, col(ParticipantRow.device).in_(some)
         )
         known |= {row.device: row for row in tx.session.exec(taking_part)}
-    return [(devices[n], known.get(n) or ParticipantRow(job=job.name, device=n)) for n in names]
+    return devices, known

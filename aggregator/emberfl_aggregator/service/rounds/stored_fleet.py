@@ -105,9 +105,12 @@ class StoredFleet:
         return task_versions.with_usual_code(self._tx, self._job, self._latest(), names)
 
     def measured(self, names: Sequence[str]) -> Iterator[Measured]:
-        for device, known in assigning.rows_of(self._tx, self._job, names):
+        devices, participants = assigning.rows_of(self._tx, self._job, names)
+        newcomer = ParticipantRow(job=self._job.name, device="")  # Making a row is slow.
+        for name in names:
+            device, known = devices[name], participants.get(name, newcomer)
             costs = planning.costs_of(self._job, device, known)
-            yield Measured(device.name, known, costs, fault_history.risk_of(self._tx, device))
+            yield Measured(name, known, costs, fault_history.risk_of(self._tx, device))
 
     def quarantined(self, last_asked_by: int) -> set[str]:
         due = select(ParticipantRow.device).where(

@@ -18,18 +18,21 @@ from emberfl_aggregator.service.transfers import downloads
 from emberfl_aggregator.service.transfers.uploads import Upload
 from emberfl_aggregator.web import connections, workers
 from emberfl_aggregator.web.callers import CallingDevice, Service
+from emberfl_aggregator.web.device_api.admission import Admission
 from emberfl_aggregator.web.problems import DATABASE_AWAY
 from emberfl_shared.fields import Name, Sha256
 from emberfl_shared.wire.promotion_parts import PromotionParts
 
-# Bytes read in one turn of a thread, and written at once. Each download holds the first, and its
-# TLS keeps buffers for the second. A closing connection's last write gets only 30 s.
-FEW_DOWNLOADS, AMONG_FEW, AMONG_MANY = 4, (2 << 20, 128 << 10), (128 << 10, 32 << 10)
+# The downloads under way share this much memory; larger reads cost fewer turns of a thread.
+BUFFER_BYTES = 4 << 20
+# TLS keeps buffers as large as a write, and gives a closing connection's last one only 30 s.
+FEW_DOWNLOADS, WRITE_AMONG_FEW, WRITE_AMONG_MANY = 4, 128 << 10, 32 << 10
 
 ByteRange = Annotated[str, Header(alias="Range")]
 
 router = APIRouter(prefix="/device", tags=["device"])
 _leaving: set[Iterator[bytes]] = set()
+_admission = Admission()
 
 
 @router.get("/assignments/{assignment}/models/{sha256}")
@@ -112,11 +115,16 @@ def send(
 
     async def counted() -> AsyncIterator[memoryview]:
         nonlocal sent
-        _leaving.add(chunks := stored.stream(start))
+        await _admission.admit(chunks := stored.stream(start), length - start)
+        _leaving.add(chunks)
         try:
             while start + sent < length:
-                sizes = AMONG_FEW if len(_leaving) <= FEW_DOWNLOADS else AMONG_MANY
-                if not (parts := await run_in_threadpool(_read_ahead, chunks, *sizes)):
+                share = BUFFER_BYTES // max(len(_leaving), 2)
+                size = WRITE_AMONG_FEW if len(_leaving) <= FEW_DOWNLOADS else WRITE_AMONG_MANY
+                with _admission.waiting_for_store():
+                    parts = await run_in_threadpool(_read_ahead, chunks, share, size)
+                _admission.has_started(chunks)
+                if not parts:
                     break
                 while parts:
                     sent += len(parts[0])

@@ -23,5 +23,5 @@ def upgrade() -> None:
         op.add_column(
             table, sa.Column(name, kind, nullable=default is None, server_default=default)
         )
-    for table, column in (("devices", "helper"), ("assignments", "helper")):
-        op.create_index(op.f(f"ix_{table}_{column}"), table, [column])
+    op.create_index(op.f("ix_devices_helper"), "devices", ["helper"])
+    op.create_index(op.f("ix_assignments_helper_state"), "assignments", ["helper", "state"])

@@ -1,12 +1,11 @@
-"""Lets large uploads begin only as fast as they can be stored.
+"""Lets large transfers begin only as fast as the store takes or gives their bytes.
 
-One that waits here holds no memory, and one that has begun and must wait holds megabytes. Those
+One that waits here holds no memory, and one that has begun and must wait holds buffers. Those
 on slow links soon show that they do not wait for the aggregator, so any number of them are let in.
 """
 
-import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import anyio
@@ -14,27 +13,27 @@ import anyio
 from emberfl_aggregator.web.connections import LARGE_TRANSFER
 
 MOST_WAITING = 8
-# Until one has brought its first part, or has had this long to, it may prove to be a fast one.
-MOST_STARTING, STARTING_SECONDS = 16, 0.25
+# Until one has moved its first part, or has had this long to, it may prove to be a fast one.
+MOST_STARTING, STARTING_SECONDS = 8, 0.25
 LONGEST_WAIT = 45.0  # under an agent's patience, and a proxy's
 _POLL_SECONDS = 0.01
 
 
-class UploadAdmission:
+class Admission:
     def __init__(self) -> None:
-        self._queue, self._waiting = asyncio.Lock(), 0
-        self._starting: dict[str, float] = {}  # until when, by device
+        self._queue, self._waiting = anyio.Lock(fast_acquire=True), 0
+        self._starting: dict[Hashable, float] = {}  # until when
 
-    async def admit(self, device: str, length: int) -> None:
+    async def admit(self, transfer: Hashable, length: int) -> None:
         if length >= LARGE_TRANSFER:
             with anyio.move_on_after(LONGEST_WAIT):
                 async with self._queue:
                     while self._is_full():
-                        await asyncio.sleep(_POLL_SECONDS)
-                    self._starting[device] = time.monotonic() + STARTING_SECONDS
+                        await anyio.sleep(_POLL_SECONDS)
+                    self._starting[transfer] = time.monotonic() + STARTING_SECONDS
 
-    def has_started(self, device: str) -> None:
-        self._starting.pop(device, None)
+    def has_started(self, transfer: Hashable) -> None:
+        self._starting.pop(transfer, None)
 
     def _is_full(self) -> bool:
         now = time.monotonic()
