@@ -94,7 +94,7 @@ def mismatch(own: Terms, offer: Offer) -> str | None:
 def wanted(state: Peering, peer: Peer) -> str | None:
     """Its model for the next pass. Out of step that is its latest, which counts once."""
     (number, step), offer = state.place, peer.offer
-    if not (offer and offer.models):
+    if not (offer and offer.models) or (offer.round < number and peer.spent in offer.models):
         return None
     in_step = offer.round == number and step < len(offer.models) <= step + KEPT_MODELS
     model = offer.models[step if in_step else -1]
