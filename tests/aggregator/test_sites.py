@@ -10,7 +10,7 @@ from emberfl_aggregator.decisions.sites import mirror
 from emberfl_aggregator.service.jobs import thinning
 from emberfl_aggregator.service.upkeep import inventory
 from emberfl_aggregator.service.views import link_views
-from emberfl_aggregator.store.tables import JobRow
+from emberfl_aggregator.store.tables import DeviceRow, JobRow
 from emberfl_shared.client.link import RefusedError
 from emberfl_shared.job_spec import JobSpec
 from tests.support.scripted import Scripted, ok
@@ -324,6 +324,56 @@ def test_the_dashboard_shows_each_end_of_an_uplink(fleet):
     fleet.centre.wait(400)
     (after,) = link_views.links(fleet.centre.aggregator)
     assert before.reachable and not after.reachable and after.last_reached == before.last_reached
+
+
+def test_a_site_that_joined_an_older_upstream_works_once_that_is_upgraded(tmp_path):
+    centre = Scripted(tmp_path / "centre")
+    site = ScriptedSite(tmp_path / "site", centre)
+    with centre.aggregator.transaction() as tx:
+        tx.session.get(DeviceRow, "north").site = None
+    site.join("a")
+    site.visit()
+    assert link_views.links(centre.aggregator)[0].detail == "1 of 1 device online"
+    (plain,) = centre.join("c")
+    assert plain.call("POST", "/site", json={"members": {"devices": 9}}).status_code == 409
+
+
+def test_a_site_below_a_site_counts_each_of_its_devices(tmp_path):
+    fleet = Fleet(tmp_path)
+    below = ScriptedSite(tmp_path / "below", fleet.site, "barn")
+    below.join("d")
+    below.visit()
+    fleet.site.devices.append(below)
+    fleet.site.work = lambda it: it.visit().assignment if it is below else work(it)
+    fleet.start(rounds=2, weighting="equal")
+    fleet.round(), fleet.round()
+    assert fleet.centre.model()["w"] == pytest.approx([0.5] * 4)
+    assert link_views.links(fleet.centre.aggregator)[0].detail == "3 of 3 devices online"
+
+
+def test_a_repeating_job_rests_and_runs_again_with_the_upstreams_optimizer(fleet):
+    fleet.start(rounds=1, every="1h", server_optimizer="fedavgm", server_momentum=0.5)
+    fleet.round(), fleet.site.visit()
+    assert not fleet.site.local_round(cut_off=True)
+    fleet.centre.now += 3600
+    fleet.centre.restart(), fleet.site.visit(working=False), fleet.plain[0].check_in()
+    fleet.centre.settle(), fleet.round()
+    assert fleet.counted() == [2.5] * 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"averaging": "median"}])
+def test_a_site_keeps_one_devices_absurd_update_out(tmp_path, settings):
+    def absurd(device):
+        if device.name == "d" and (assignment := device.assignment()) and assignment.model:
+            return ok(device.deliver({"w": np.full(4, 1e9, np.float32)}))
+        return work(device)
+
+    fleet = Fleet(tmp_path, plain="")
+    fleet.site.join("d")
+    fleet.site.work = absurd
+    fleet.start(guard=not settings, **settings)
+    fleet.round()
+    assert 0 < fleet.centre.model()["w"].max() <= 1
 
 
 def test_a_site_stays_small(tmp_path):

@@ -97,7 +97,7 @@ class ScriptedSite(Scripted):
         return orders
 
     async def _tick(self):
-        if not self.local_round():
+        if not await asyncio.to_thread(self.local_round):
             raise IdleError
 
     def _send(self, request):

@@ -55,7 +55,10 @@ def admit(session: Session, device: DeviceRow, site_id: str | None) -> None:
 
 def hear(aggregator: Aggregator, name: str, report: SiteReport) -> SiteNews:
     with aggregator.transaction() as tx:
-        session, device = tx.session, _site_named(tx.session, name)
+        session, device = tx.session, tx.session.get_one(DeviceRow, name)
+        # A release before 0.4.0 enrolled it as a plain device, and it has not checked in since.
+        if device.run or device.holder_key or queries.offers_of(session, [name])[name]:
+            _require_site(device)
         troubles = "; ".join(f"{n}: {why}" for n, why in report.members.troubles.items())
         others = {about: text for about, text in device.warnings.items() if about != ITS_DEVICES}
         device.site = report.members.model_dump()
@@ -82,7 +85,7 @@ def hear(aggregator: Aggregator, name: str, report: SiteReport) -> SiteNews:
 
 def brief(aggregator: Aggregator, name: str, assignment_id: str, layout: bool) -> Briefing:
     with aggregator.database.read() as session:
-        _site_named(session, name)
+        _require_site(session.get_one(DeviceRow, name))
         assignment = queries.open_assignment(session, name, assignment_id)
         job, row = session.get_one(JobRow, assignment.job), queries.round_of(session, assignment)
         turns = [jump.number + jump.is_rollback for jump in jumps.of(session, job)]
@@ -127,11 +130,9 @@ def _chain(session: Session) -> list[str]:
     return [memberships.own_id(session), *contact(session).chain]
 
 
-def _site_named(session: Session, name: str) -> DeviceRow:
-    device = session.get_one(DeviceRow, name)
+def _require_site(device: DeviceRow) -> None:
     if device.site is None:
         raise ConflictError("this device has not joined as a site")
-    return device
 
 
 def _news_of(job: JobRow) -> JobNews:
