@@ -26,7 +26,7 @@ def test_the_boot_tells_a_power_cut_from_a_crash(tmp_path):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("emberfl_agent.main, emberfl_agent.daemon.agent", {"numpy", "rich"}),
+        ("emberfl_agent.main, emberfl_agent.commands.run", {"numpy", "rich", "cryptography"}),
         ("emberfl_aggregator.server.serving", {"torch", "ml_dtypes"}),
     ],
 )

@@ -52,6 +52,7 @@ class AssignmentRunner:
         self.progress = Progress(assignment=assignment.id)
         self.error: ErrorKind | None = None
         self.training = self.delivering = False
+        self.passed_on = False  # Split work that comes back from the other side needs a new runner.
         self.asked_instead: set[str] = set()  # other assignments, during this back-off
         self._failures = self._failures_in_steps = 0  # since the last new checkpoint
         self._retry_at = 0.0

@@ -27,11 +27,7 @@ from emberfl_shared.wire.split import UNSPLIT_MEANINGS, Handover, Unsplit
 _SET_UP = {"recipe", "task_version", "task_digest", "frozen", "statistics"}
 
 
-class SplitRunner(AssignmentRunner):
-    passed_on = False  # to the other side, so if the work is here again, it needs a new runner
-
-
-class HandingRunner(SplitRunner):
+class HandingRunner(AssignmentRunner):
     """On the weak device. Work that cannot be split is done as by any device."""
 
     def __init__(
@@ -155,7 +151,7 @@ class _GivenBackError(Exception):
     """The assignment is with its device again, until that has uploaded a parcel."""
 
 
-class HelpingRunner(SplitRunner):
+class HelpingRunner(AssignmentRunner):
     """On the helper: the usual runner, under the weak device's name and on its parcels."""
 
     def __init__(

@@ -7,7 +7,6 @@ from functools import cache
 from emberfl_agent.daemon.context import DaemonContext
 from emberfl_agent.daemon.job_states import JobStates
 from emberfl_agent.daemon.work.assignment_runner import AssignmentRunner
-from emberfl_agent.daemon.work.split_runners import HandingRunner, HelpingRunner, SplitRunner
 from emberfl_shared.wire.protocol import Assignment, Orders
 from emberfl_shared.wire.split import SplitRoles, Unsplit
 
@@ -36,14 +35,21 @@ class Splitting:
         self, assignment: Assignment, orders: Orders, known: AssignmentRunner | None
     ) -> AssignmentRunner:
         device, handover = self._device, assignment.handover
-        has_been_away = isinstance(known, SplitRunner) and known.passed_on
-        if known and known.assignment.handover == handover and not has_been_away:
+        if known and known.assignment.handover == handover and not known.passed_on:
             return known
+        if not (handover or device.settings.helper):
+            return AssignmentRunner(device, assignment)
+        # Only now, as they bring cryptography, which is 6 MiB of an idle agent.
+        from emberfl_agent.daemon.work import split_runners  # noqa: PLC0415
+
         if handover and handover.device != device.name:
-            return HelpingRunner(device, assignment, handover, self._states_of(handover.device))
+            states = self._states_of(handover.device)
+            return split_runners.HelpingRunner(device, assignment, handover, states)
         if device.settings.helper and assignment.kind in ("train", "evaluate"):
             if device.name in orders.splits:
-                return HandingRunner(device, assignment, device.settings.helper, self._note)
+                return split_runners.HandingRunner(
+                    device, assignment, device.settings.helper, self._note
+                )
             self._note("old_aggregator")
         return AssignmentRunner(device, assignment)
 
