@@ -22,8 +22,9 @@ from tests.aggregator import test_sparse_jobs as sparse
 from tests.support.masked_fleet import CAPABLE, SECURE, join_holder, join_masking
 from tests.support.peering import Line, settle
 from tests.support.scripted import Scripted, ok, weights
+from tests.support.visitor import Visitor
 
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 
 
 @pytest.fixture
@@ -81,6 +82,7 @@ def offer_by_hand(line, model, **claims):
     return line.call("PUT", f"/peer/jobs/job/models/{sha256}/parts/0", content=content)
 
 
+@slow
 def test_a_pair_that_can_be_reached_one_way_makes_the_flat_jobs_model(pair):
     a, b, line = pair
     assert links(a)[line.dialled]["last_reached"] is None
@@ -97,6 +99,11 @@ def test_a_pair_that_can_be_reached_one_way_makes_the_flat_jobs_model(pair):
     assert b.job()["peers"] == {line.name: "last counted in round 2"}
     assert links(a)[line.dialled]["reachable"]
     assert links(b)[line.name]["last_reached"]
+    for server, name in ((a, line.dialled), (b, line.name)):
+        visitor = Visitor(server.http.app).log_in()
+        assert f"{name} peer" in visitor.read("fleet").text
+        assert "last counted in round 2" in visitor.read("jobs/job").text.lower()
+        assert name in visitor.read(f"devices/{name}").text
 
 
 @given(st.integers(0, 10**15), st.integers(0, 10**15), st.integers(1, 10**9), st.integers(1, 99))
@@ -107,7 +114,7 @@ def test_no_claim_outweighs_the_rounds_own_devices(samples, number, own, updates
         assert 0 <= peering.share(spec, state, offer, updates) <= most
 
 
-@slow
+@long
 def test_a_pair_that_names_each_other_is_one_peer_until_it_is_revoked(servers):
     a, b = servers(), servers()
     there, back = Line(a, b), Line(b, a)
@@ -132,7 +139,7 @@ def test_a_pair_that_names_each_other_is_one_peer_until_it_is_revoked(servers):
         there.swap()
 
 
-@slow
+@long
 def test_a_round_waits_for_a_peer_at_work_for_a_deadline_and_for_one_that_is_off_only_once(pair):
     a, b, line = pair
     for server in (a, b):
@@ -289,7 +296,7 @@ def test_under_masks_peers_see_only_sums(servers):
     assert [server.model()["w"][0] for server in (a, b)] == pytest.approx([0.04] * 2, abs=1e-4)
 
 
-@slow
+@long
 def test_a_large_model_goes_on_after_restarts_and_is_backed_up_and_deleted(pair, tmp_path):
     a, b, line = pair
     for server, change in ((a, 2), (b, 6)):
@@ -320,7 +327,7 @@ def test_a_large_model_goes_on_after_restarts_and_is_backed_up_and_deleted(pair,
     assert b.blobs() == []
 
 
-@slow
+@long
 def test_repeating_jobs_with_momentum_mix_in_every_run(pair):
     a, b, line = pair
     for server in (a, b):
