@@ -7,7 +7,8 @@ import copy
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,6 +24,7 @@ from emberfl_agent.trainer.attempt import Attempt
 from emberfl_agent.trainer.failures import NoSamplesError, kind_of
 from emberfl_agent.trainer.front.finding import find_front
 from emberfl_agent.trainer.front.front import Front
+from emberfl_agent.trainer.front.prepacking import prepacked
 from emberfl_agent.trainer.loading import needs_of
 from emberfl_agent.trainer.loop import Learner
 from emberfl_agent.trainer.samples import first_samples, ids_of, read_samples
@@ -116,7 +118,7 @@ def _checked_front(learner: Learner, bare: Task, samples: list[Any]) -> tuple[Fr
     outputs = front.outputs(inputs)
 
     def untouched(passed: torch.Tensor) -> torch.Tensor:
-        torch.testing.assert_close(passed, outputs, rtol=0, atol=0, equal_nan=True)
+        _require_close(passed, outputs, 0)
         return passed
 
     with torch.no_grad():
@@ -127,7 +129,8 @@ def _checked_front(learner: Learner, bare: Task, samples: list[Any]) -> tuple[Fr
             learner.restore(state, before)
             front.replace(untouched)
             split = _figures(bare, learner, [outputs.clone(), *rest])
-            torch.testing.assert_close(split, whole, rtol=1e-3, atol=1e-4, equal_nan=True)
+            for found, wanted in zip(split, whole, strict=True):
+                _require_close(found, wanted, 1e-3)
         except Exception as error:
             if kind_of(error) == "out_of_memory":
                 raise
@@ -136,15 +139,24 @@ def _checked_front(learner: Learner, bare: Task, samples: list[Any]) -> tuple[Fr
     return front, max(outputs[0].nbytes, 1)
 
 
-def _figures(task: Task, learner: Learner, batch: list[Any]) -> list[Any]:
+def _require_close(found: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> None:
+    """torch.testing would take longer to import than hundreds of samples take to pack."""
+    if found.shape != wanted.shape or not torch.allclose(
+        found.double(), wanted.double(), tolerance, tolerance / 10, equal_nan=True
+    ):
+        raise ValueError("the outputs alone give other values")
+
+
+def _figures(task: Task, learner: Learner, batch: list[Any]) -> list[torch.Tensor]:
     model = learner.model
     weights.enter_training_mode(model)
     seed_everything("split")
     figures: list[Any] = [task.loss(model, copy.deepcopy(batch))]
     model.eval()
     for hook in (task.predictions, task.metrics):
-        figures.append(hook(model, copy.deepcopy(batch)) if callable(hook) else None)
-    return figures
+        given = hook(model, copy.deepcopy(batch)) if callable(hook) else None
+        figures += given.values() if isinstance(given, Mapping) else given or ()
+    return [torch.as_tensor(one) for one in figures if isinstance(one, torch.Tensor | Real)]
 
 
 class _Packer:
@@ -160,6 +172,7 @@ class _Packer:
     ) -> None:
         self._tick, self._learner, self._front = attempt.control.raise_if_stopped, learner, front
         self._folder, self._key, self._set_up, self._size = folder, key, set_up, size
+        self._kernels = prepacked(front.parameters)
         self._waiting: dict[bytes, tuple[torch.Tensor, list[Any]]] = {}
         self.places: dict[bytes, Place] = {}
         # Data that trickles in makes many small parcels. The smallest are made again as one.
@@ -176,7 +189,9 @@ class _Packer:
             found = read_samples(dataset, [position])[0]
             digests.append(digest := self._digest_of(found[0]) if found else None)
             if digest and digest not in self.places and digest not in self._waiting:
-                output = self._front.output(self._learner.batch_of(found)[0][0])
+                row = self._learner.batch_of(found)[0][0]
+                with self._kernels:
+                    output = self._front.output(row)
                 self._waiting[digest] = (output.cpu(), list(found[0][1:]))
             if len(self._waiting) >= self._size:
                 self.flush()
