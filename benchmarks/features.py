@@ -2,7 +2,8 @@
 
 python -m benchmarks.features
 
-The fleet and the job's past are invented, and scripted devices give the statistics and scores.
+The fleet, its links and the job's past are invented. Scripted devices give the statistics, the
+scores and a round of a sparse job.
 """
 
 import os
@@ -15,16 +16,20 @@ from pathlib import Path
 
 import click
 import numpy as np
-from sqlalchemy import update
+from sqlmodel import Session, select, update
 
 from benchmarks.cli import measure
 from benchmarks.dashboard import browser_of
 from emberfl_agent.daemon.capabilities import CAN
 from emberfl_aggregator.service import queries
+from emberfl_aggregator.service.access import peers
 from emberfl_aggregator.store.tables import DeviceRow
 from emberfl_cli.local import LocalAggregator
 from emberfl_shared.statistics import counting
+from emberfl_shared.updates.pipeline import UpdatePipeline
 from emberfl_shared.wire.capabilities import EXTRA_DP, LASTING_STORAGE, Capabilities
+from emberfl_shared.wire.layout import TensorSpec
+from emberfl_shared.wire.sites import Members
 from tests.support import signing
 from tests.support.populate import TASK, populate
 from tests.support.scripted import Scripted, ok
@@ -37,15 +42,22 @@ READS = {
     "A job with a model and new code": ("jobs/keywords", "job show keywords", "jobs/keywords"),
     "A repeating job": ("jobs/nightly", "job show nightly", "jobs/nightly"),
     "A private job": ("jobs/private", "job show private", "jobs/private"),
+    "A sparse job": ("jobs/thin", "job show thin", "jobs/thin"),
+    "Its round": ("jobs/thin/rounds/1", "round show thin 1", "jobs/thin/rounds/1"),
     "Jobs": ("jobs", "job list", "jobs"),
     "Overview": ("fleet", None, ""),
     "Fleet": ("devices?limit=10000", "fleet", "fleet"),
     "Named models": ("models", "model list", "models"),
     "One named model": ("models/spotter", "model show spotter", "models/spotter"),
     "Publications": ("publications", "task list", "tasks"),
-    "Sites, peers and helpers": ("links", None, None),
+    "Sites, peers and helpers": ("links", "links", "fleet"),
     "History": ("jobs/keywords/history.csv", "job history keywords", "jobs/keywords/history.csv"),
     "Export": ("jobs/wide/model", "job export wide -o {folder}/model", "jobs/wide/model?round=0"),
+    "Export, sparse": (
+        "jobs/thin/model",
+        "job export thin -o {folder}/thin",
+        "jobs/thin/model?round=1",
+    ),
     "Metrics": ("metrics", None, None),
 }
 ACTS = {
@@ -107,9 +119,10 @@ def prepare(folder: Path, devices: int, rounds: int, answers: int, megabytes: in
     server.now = time.time()
     _answer(server, answers, megabytes)
     populate(server.aggregator, devices, rounds, cohort=100)
-    able = {"can": queries.packed([*CAN, EXTRA_DP, LASTING_STORAGE]), "version": "0.3.0"}
+    able = {"can": queries.packed([*CAN, EXTRA_DP, LASTING_STORAGE]), "version": "0.4.0"}
     with server.aggregator.transaction() as tx:
         tx.session.exec(update(DeviceRow).values(able))
+        _link(tx.session, devices)
     ok(server.call("POST", "/jobs/keywords/promote", params={"as": "spotter"}))
     publication = signing.request(*signing.signed("2", task=TASK))
     ok(server.call("POST", "/publications", json=publication))
@@ -122,7 +135,7 @@ def prepare(folder: Path, devices: int, rounds: int, answers: int, megabytes: in
 def _answer(server: Scripted, count: int, megabytes: int) -> None:
     chance, fleet = np.random.default_rng(0), server.join(*(f"site-{n}" for n in range(count)))
     for device in fleet:
-        device.capabilities = Capabilities(version="0.3.0", can=CAN)
+        device.capabilities = Capabilities(version="0.4.0", can=CAN)
         device.check_in()
     ok(server.submit("data", only="describe"))
     for device in fleet:
@@ -145,6 +158,35 @@ def _answer(server: Scripted, count: int, megabytes: int) -> None:
     server.settle()
     server.start({"w": chance.standard_normal(megabytes * 250_000, np.float32)}, name="wide")
     ok(server.call("POST", "/jobs/wide/pause"))
+    _train_sparsely(server, chance.standard_normal((megabytes * 250, 1000), np.float32))
+
+
+def _train_sparsely(server: Scripted, first: np.ndarray) -> None:
+    server.start({"w": first}, name="thin", compression="sparse", devices_per_round=2)
+    layout = {"w": TensorSpec(dtype="float32", shape=first.shape, role="parameter")}
+    for device in server.devices:
+        if assignment := device.assignment():
+            pipeline = UpdatePipeline(assignment.recipe, layout, {"w": first})
+            content = b"".join(pipeline.encode({"w": first * np.float32(1.01)}, {})[0])
+            sha256 = device.upload(assignment, content)
+            ok(device.put(assignment, "result", sha256=sha256, samples=1))
+    server.settle()
+
+
+def _link(session: Session, devices: int) -> None:
+    """Of each hundred devices one is a site, and one helps ten others. There are eight peers."""
+    fleet = session.exec(select(DeviceRow).order_by(DeviceRow.name).limit(devices)).all()
+    for start in range(0, len(fleet) - 1, 100):
+        site, helper, *weak = fleet[start : start + 12]
+        site.site = Members(devices=50, online=47).model_dump()
+        helper.helps = [device.name for device in weak]
+        for device in weak:
+            device.helper = helper.name
+    for number in range(8):
+        name = f"peer-{number}"
+        peer = DeviceRow(name=name, credential_sha256=name, last_seen=0, expected_by=0)
+        peers.admit(peer)
+        session.add(peer)
 
 
 if __name__ == "__main__":
