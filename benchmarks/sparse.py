@@ -23,6 +23,7 @@ from benchmarks.sites import data, fleets, nets
 from benchmarks.slow_link import SlowLink
 from benchmarks.workload import Workload
 from emberfl_agent.tasks.mnist import Mnist
+from emberfl_cli.demo.data import deal
 from emberfl_shared.tensors import layout_bytes
 from emberfl_shared.wire.layout import sent
 from emberfl_simulator.run import with_training
@@ -101,7 +102,9 @@ def link(mnist: Path, flower: Path | None, mbit: float, steps: int, rounds: int)
     Round 1 is left out, as a device may need the whole model for it. Flower takes four minutes.
     """
     with tempfile.TemporaryDirectory(prefix="sparse-", dir=".") as folder:
-        workload = Workload(Mnist, [mnist], Path(folder).resolve())
+        scratch = Path(folder).resolve()
+        workload = Workload(Mnist, [scratch / "shard"], scratch)
+        deal(mnist, workload.shards, seed=0)  # Flower's app reads only unpacked files.
         with closing(SlowLink()) as slow, running_fleet(workload, link=slow) as fleet:
 
             def throttle_in_round_1(entry: dict[str, Any]) -> None:
