@@ -1,1 +1,1 @@
-"""Fleets whose sites differ, made from public data sets."""
+"""Fleets whose sites differ, made from public data sets, and fleets behind site aggregators."""

@@ -108,6 +108,7 @@ def test_rounds_without_the_uplink_give_the_unbroken_model(fleet, has_delivered)
     assert "goes into round 5 of the upstream" in fleet.notices()
 
 
+@pytest.mark.long
 def test_a_site_that_alone_has_the_job_hands_in_all_its_offline_rounds_once(tmp_path):
     fleet = Fleet(tmp_path, plain="")
     fleet.start(rounds=5, offline_rounds=2)
@@ -149,6 +150,7 @@ def test_after_a_restore_no_work_counts_twice(tmp_path, side):
     assert list(2 * fleet.centre.model()["w"][:2]) == {"site": [6, 6], "centre": [2, 2]}[side]
 
 
+@pytest.mark.long
 def test_rounds_that_are_yet_to_be_sent_up_are_not_thinned(tmp_path, monkeypatch):
     monkeypatch.setattr(thinning, "WHOLE_ROUNDS", 1)
     fleet = Fleet(tmp_path, plain="")
@@ -240,12 +242,14 @@ def test_secure_aggregation_through_a_site_is_refused_with_the_cause(tmp_path):
     assert "north (it is a site, which would see its devices' updates" in refused.text
 
 
+@pytest.mark.long
 def test_a_site_can_do_only_what_its_devices_can(tmp_path):
     fleet = Fleet(tmp_path, plain="")
     assert "lacks recipe.epochs" in fleet.centre.submit(epochs=1).text
     ok(fleet.centre.submit(compression="sparse"))  # That is the site's own doing.
 
 
+@pytest.mark.long
 def test_what_sparse_updates_leave_out_is_sent_later(tmp_path):
     change = np.random.default_rng(0).uniform(0.5, 1, 2000).astype(np.float32)
 
@@ -287,6 +291,7 @@ def test_a_promoted_model_counts_as_held_once_the_sites_devices_hold_it(fleet):
     assert ok(fleet.site.call("GET", "/models/job")).json()["current"] is None
 
 
+@pytest.mark.long
 def test_a_revoked_site_joins_again_and_its_work_counts_once(tmp_path):
     fleet = Fleet(tmp_path, plain="")
     fleet.start(rounds=4, offline_rounds=1)
@@ -326,6 +331,7 @@ def test_the_dashboard_shows_each_end_of_an_uplink(fleet):
     assert before.reachable and not after.reachable and after.last_reached == before.last_reached
 
 
+@pytest.mark.long
 def test_a_site_that_joined_an_older_upstream_works_once_that_is_upgraded(tmp_path):
     centre = Scripted(tmp_path / "centre")
     site = ScriptedSite(tmp_path / "site", centre)
@@ -338,6 +344,7 @@ def test_a_site_that_joined_an_older_upstream_works_once_that_is_upgraded(tmp_pa
     assert plain.call("POST", "/site", json={"members": {"devices": 9}}).status_code == 409
 
 
+@pytest.mark.long
 def test_a_site_below_a_site_counts_each_of_its_devices(tmp_path):
     fleet = Fleet(tmp_path)
     below = ScriptedSite(tmp_path / "below", fleet.site, "barn")
@@ -351,6 +358,7 @@ def test_a_site_below_a_site_counts_each_of_its_devices(tmp_path):
     assert link_views.links(fleet.centre.aggregator)[0].detail == "3 of 3 devices online"
 
 
+@pytest.mark.long
 def test_a_repeating_job_rests_and_runs_again_with_the_upstreams_optimizer(fleet):
     fleet.start(rounds=1, every="1h", server_optimizer="fedavgm", server_momentum=0.5)
     fleet.round(), fleet.site.visit()
@@ -362,6 +370,7 @@ def test_a_repeating_job_rests_and_runs_again_with_the_upstreams_optimizer(fleet
 
 
 @pytest.mark.parametrize("settings", [{}, {"averaging": "median"}])
+@pytest.mark.long
 def test_a_site_keeps_one_devices_absurd_update_out(tmp_path, settings):
     def absurd(device):
         if device.name == "d" and (assignment := device.assignment()) and assignment.model:
@@ -376,6 +385,7 @@ def test_a_site_keeps_one_devices_absurd_update_out(tmp_path, settings):
     assert 0 < fleet.centre.model()["w"].max() <= 1
 
 
+@pytest.mark.long
 def test_a_site_stays_small(tmp_path):
     fleet = Fleet(tmp_path, plain="")
     fleet.start(rounds=20, compression="sparse")

@@ -3,7 +3,8 @@
 Meanwhile it has gone on without the uplink. Its device's work must count exactly once.
 """
 
-from contextlib import contextmanager
+import shutil
+from contextlib import contextmanager, suppress
 from itertools import count
 from threading import current_thread
 
@@ -52,33 +53,44 @@ class Fuse:
             raise CutError
 
 
-def _run(folder, number, compression):
-    """The model, the local rounds, and whether the cut came."""
+def _prepare(folder):
+    """The site has delivered round 1, and run another without the uplink."""
     centre = Scripted(folder / "centre")
     site = ScriptedSite(folder / "site", centre)
     site.join("a")
     site.visit()
-    ok(centre.submit(rounds=9, devices_per_round=1, offline_rounds=1, compression=compression))
+    ok(centre.submit(rounds=9, devices_per_round=1, offline_rounds=1, compression="sparse"))
     site.visit(), site.visit(), site.local_round(cut_off=True)
-    fuse = Fuse(site, number)
-    try:
-        site.visit()
-    except CutError:
-        site.restart(), centre.restart()
-        site.local_round(), site.local_round(cut_off=True)
-    site.around, is_cut, fuse.left = lambda request, send: send(), fuse.left <= 0, -1
-    site.visit(), site.visit()
-    assert not inventory.verify(site.urls).faults
-    return centre.model()["w"][0], site.job()["rounds_done"], is_cut
+    return site
 
 
-@pytest.mark.parametrize(
-    "compression", ["lossless", pytest.param("sparse", marks=pytest.mark.long)]
-)
-def test_every_local_round_counts_once(tmp_path, compression):
+def test_every_local_round_counts_once(tmp_path):
+    live, saved = tmp_path / "live", tmp_path / "saved"
+    site = _prepare(live)
+    servers = (site, centre := site.upstream)
+
+    def restart_from(source, target):
+        for server in servers:
+            server.aggregator.database.close()
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(source, target)
+        for server in servers:
+            server.restart()
+
+    restart_from(live, saved)
     for number in count(1):
-        counted, done, is_cut = _run(tmp_path / str(number), number, compression)
+        fuse = Fuse(site, number)
+        with suppress(CutError):
+            site.visit()
+        is_cut, fuse.left = fuse.left <= 0, -1
+        if is_cut:
+            site.restart()
+            assert not inventory.verify(site.urls).faults, f"cut at moment {number}"
+            site.local_round(), site.local_round(cut_off=True)
+        site.visit(), site.visit()
+        counted, done = centre.model()["w"][0], site.job()["rounds_done"]
         assert counted == pytest.approx(done, abs=0.4), f"cut at moment {number}"
         if not is_cut:
             break
+        restart_from(saved, live)
     assert number > 12

@@ -7,7 +7,10 @@ import pytest
 
 from emberfl_agent.storage.home import Home
 from emberfl_agent.storage.privacy_ledger import PrivacyLedger
+from emberfl_aggregator.service.upkeep import inventory
+from emberfl_aggregator.store.stores import StoreUrls
 from emberfl_shared.errors import EmberError
+from emberfl_shared.tensors import to_safetensors
 from tests.support import personal
 from tests.support.fleet import events, wait_for
 from tests.support.signing import write_key
@@ -134,3 +137,21 @@ def test_a_sparse_uplink_is_small_and_exact_through_a_kill(centre):
     site.aggregator.cut()
     site.aggregator.start()
     assert [r.model_sha256 for r in centre.finish().rounds] == [r.model_sha256 for r in calm.rounds]
+
+
+@pytest.mark.long
+def test_a_base_that_devices_cannot_build_comes_through_the_site(centre):
+    site = centre.site("farm", SAMPLES, "FrozenBackbone")
+    settings = {"task": "frozen-backbone", "devices_per_round": 1, "steps": 3}
+    centre.submit("seeded", **settings)
+    centre.finish("seeded")
+    weights = dict(exported(centre, "seeded"))
+    weights["backbone.0.weight"] = 2 * weights["backbone.0.weight"]
+    (path := centre.folder / "pretrained.safetensors").write_bytes(to_safetensors(weights))
+    centre.submit(rounds=2, initial_weights=str(path), **settings)
+    assert centre.finish().evaluation.device_count == 2
+    late = site.add("late", "FrozenBackbone")
+    centre.client.promote("job")
+    for agent in (site.agents[0], late):
+        assert differing(installed(site, agent, "job", 2), weights) == {"head"}
+    assert not inventory.verify(StoreUrls(site.aggregator.state)).faults
