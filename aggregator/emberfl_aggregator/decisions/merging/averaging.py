@@ -58,7 +58,7 @@ def _sum_into(out: Array, terms: list[_Term], divisor: float = 1.0) -> None:
     """`out` may be the first term's array."""
     flat, flat_terms = out.reshape(-1), [(weight, array.reshape(-1)) for weight, array in terms]
     # Made once, as an aggregator with many connections maps each such block afresh.
-    scratch = np.empty((2, min(flat.size, _BLOCK)), _wide(out))
+    scratch: Array = np.empty((2, min(flat.size, _BLOCK)), _wide(out))
     for start in range(0, flat.size, _BLOCK):
         part = slice(start, start + _BLOCK)
         block, term = scratch[:, : flat[part].size]
