@@ -2,10 +2,12 @@
 
 import gc
 import shutil
+from unittest.mock import MagicMock
 
 import pytest
 
 from emberfl_agent import parcels
+from emberfl_agent.daemon.work.splitting import Splitting
 from emberfl_agent.parcels import PACKING_LIST, PackingList
 from emberfl_agent.trainer import packing, unpacking
 from emberfl_agent.trainer.front.front import Front
@@ -134,6 +136,17 @@ def test_only_the_helper_opens_a_parcel_and_only_the_one_that_was_signed(tmp_pat
     shutil.copy(job.parcels / listed[1], job.parcels / listed[0])
     assert run(job.helped("helped", listed))[-1].error == "damaged_spool"
     assert not (job.parcels / listed[0]).exists()
+
+
+def test_work_that_was_passed_on_begins_anew_only_if_fresh_orders_have_it(tmp_path):
+    work, device = Split(tmp_path).work("work").assignment, MagicMock()
+    device.name, device.identity.sealing_secret = "pi", WEAK.hex()
+    splitting, orders = Splitting(device), MagicMock(splits={"pi": ["job"]})
+    runner = splitting.runner_for(work, orders, None)
+    assert all(splitting.runner_for(work, orders, runner) is runner for _ in range(2))
+    runner.passed_on = True
+    assert splitting.runner_for(work, orders, runner) is runner
+    assert splitting.runner_for(work, orders, runner) is not runner
 
 
 def test_a_signature_covers_the_work_and_the_terms(tmp_path):

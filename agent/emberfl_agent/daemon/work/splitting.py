@@ -17,6 +17,7 @@ class Splitting:
     def __init__(self, device: DaemonContext) -> None:
         self._device, self._states = device, device.job_states.folder_of(HELPED)
         self._unsplit: Unsplit | None = None
+        self._lingering: AssignmentRunner | None = None
         self._states_of = cache(
             lambda name: JobStates(self._states / name, device.link, device.spool.path, name)
         )
@@ -35,7 +36,7 @@ class Splitting:
         self, assignment: Assignment, orders: Orders, known: AssignmentRunner | None
     ) -> AssignmentRunner:
         device, handover = self._device, assignment.handover
-        if known and known.assignment.handover == handover and not known.passed_on:
+        if known and known.assignment.handover == handover and not self._is_back(known):
             return known
         if not (handover or device.settings.helper):
             return AssignmentRunner(device, assignment)
@@ -61,6 +62,11 @@ class Splitting:
             name, job = path.parent.name, path.name
             if name not in agreed or not (wanted is None or job in wanted.get(name, ())):
                 shutil.rmtree(path, ignore_errors=True)
+
+    def _is_back(self, runner: AssignmentRunner) -> bool:
+        """The first orders after it was passed on may have been made before that."""
+        before, self._lingering = self._lingering, runner if runner.passed_on else None
+        return before is runner
 
     def _note(self, unsplit: Unsplit | None) -> None:
         self._unsplit = unsplit
