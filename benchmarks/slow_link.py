@@ -8,7 +8,9 @@ from contextlib import suppress
 
 HOST = "127.0.0.1"
 PIECE_BYTES = 4096
-BUFFER_BYTES = 32 << 10  # Or a sender would be done long before its bytes had crossed.
+# Or a sender would be done long before its bytes had crossed, and give up waiting for the answer.
+# Its own buffer grows with the segments, which on loopback are of 64 kB.
+BUFFER_BYTES, SEGMENT_BYTES = 32 << 10, 1448
 
 
 class _Direction:
@@ -17,13 +19,15 @@ class _Direction:
         self.carried = 0
 
     def carry(self, source: socket.socket, target: socket.socket) -> None:
+        overslept = 0.0  # It is made up for, or a busy machine would slow the link.
         with suppress(OSError):
             while piece := source.recv(PIECE_BYTES):
                 with self._lock:
-                    due = max(self._free_at, time.monotonic()) + len(piece) / self.rate
+                    due = max(self._free_at, time.monotonic() - overslept) + len(piece) / self.rate
                     self._free_at, self.carried = due, self.carried + len(piece)
                 time.sleep(max(due - time.monotonic(), 0))
                 target.sendall(piece)
+                overslept = time.monotonic() - due
         with suppress(OSError):
             target.shutdown(socket.SHUT_WR)
 
@@ -62,4 +66,5 @@ class SlowLink:
 def _tuned(end: socket.socket) -> socket.socket:
     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
+    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SEGMENT_BYTES)
     return end
