@@ -136,6 +136,7 @@ class AssignmentRelay:
     async def _put(self, what: str, message: Result | Failure) -> None:
         link = self._site.link
         await link.persist(lambda: link.tell("PUT", f"{self._path}/{what}", message))
+        link.mark_restored()  # The check-ins may be sitting out a long back-off.
 
 
 def _job_named(aggregator: Aggregator, name: str) -> JobRow | None:
