@@ -2,9 +2,9 @@
 
     python -m benchmarks.split_training TRAIN TEST --weights model.safetensors
 
-TRAIN and TEST have a folder for each class. One device holds some of TRAIN, and does one job three
-times: alone with default settings, which cache the front; alone with `reproducible`, which draws
-the same batches as the last run; and with a helper, while each of the two is killed once. Its CPU
+TRAIN and TEST have a folder for each class. One device holds some of TRAIN, and does one job alone
+and with a helper. First it has default settings, which cache the front. Then it is `reproducible`,
+so that both runs draw the same batches, and the device and its helper are each killed once. Its CPU
 time is that of all its processes from their start, and its bytes are counted inside TCP.
 """
 
@@ -30,7 +30,12 @@ from tests.support.helpers import pair
 from tests.support.proxies import Relay
 
 POLL_SECONDS, PATIENCE_SECONDS = 0.1, 3600.0
-RUNS = {"alone": "Alone", "same": "Alone, reproducible", "split": "With a helper, and two kills"}
+RUNS = {
+    "alone": "Alone",
+    "helped": "With a helper",
+    "same": "Alone, reproducible",
+    "split": "With a helper, reproducible, and two kills",
+}
 
 
 @dataclass
@@ -84,7 +89,7 @@ def run(spec: JobSpec, data: Path, folder: Path, *, split: bool) -> list[str]:
         kills = [
             (weak, lambda: any(weak.agent.home.glob("spool/parcels/*/*/*.samples-*"))),
             (helper, lambda: events(helper.agent, "started", round=(spec.rounds + 1) // 2)),
-        ] * split
+        ] * (split and spec.reproducible)
         give_up, working_mib = time.monotonic() + PATIENCE_SECONDS, 0.0
         for look in range(10**9):
             for meter in meters:
@@ -159,13 +164,13 @@ def main() -> None:
                 devices_per_round=1,
                 steps=options.steps,
                 learning_rate=0.03,
-                reproducible=kind != "alone",
+                reproducible=kind in ("same", "split"),
                 initial_weights=options.weights and str(options.weights.resolve()),
                 reinitialize=["fc.*"] if options.weights else [],
                 params={"classes": classes, "size": options.size}
                 | {"model": options.model, "train_from": options.train_from},
             )
-            cells = run(spec, scratch / "data", scratch / kind, split=kind == "split")
+            cells = run(spec, scratch / "data", scratch / kind, split=kind in ("helped", "split"))
             score = accuracy(spec, scratch / kind / "model.safetensors", options.test)
             print(f"| {RUNS[kind]}", *cells, f"{score:.2%} |", sep=" | ", flush=True)
 
