@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from emberfl_aggregator.decisions import peering
 from emberfl_aggregator.decisions.merging.sparse_model import with_remainder
+from emberfl_aggregator.service.access import memberships
 from emberfl_aggregator.service.peers import dialling, exchange
 from emberfl_aggregator.service.refusals import ForbiddenError
 from emberfl_aggregator.service.rounds import mixing
@@ -21,7 +22,7 @@ from emberfl_shared.wire.peers import PART_BYTES, Offer
 from tests.aggregator import test_sparse_jobs as sparse
 from tests.support.masked_fleet import CAPABLE, SECURE, join_holder, join_masking
 from tests.support.peering import Line, settle
-from tests.support.scripted import Scripted, ok, weights
+from tests.support.scripted import Scripted, ScriptedDevice, ok, weights
 from tests.support.visitor import Visitor
 
 slow, long = pytest.mark.slow, pytest.mark.long
@@ -130,13 +131,19 @@ def test_a_pair_that_names_each_other_is_one_peer_until_it_is_revoked(servers):
     train(b, 100)
     there.swap()  # Its model has arrived, and has yet to count.
     assert mixing.state_of(job_row(a)).peers[there.dialled].arrived
-    ok(a.call("POST", f"/devices/{back.name}/revoke"))
+    ok(a.call("POST", f"/devices/{there.dialled}/revoke"))
     train(a, 1)
     assert (a.job()["rounds_done"], value(a)) == (2, 5)
-    assert links(a)[there.dialled]["trouble"] == f"{back.name} is revoked"
+    assert links(a)[there.dialled]["trouble"] == f"{there.dialled} is revoked"
     assert back.say(exchange.tell(b.aggregator, back.dialled)).status_code == 401
+    assert back.call("POST", "/check-in", json={"run": "a", "tasks": ["task"]}).status_code == 401
     with pytest.raises(ForbiddenError):
         there.swap()
+
+    dialling.Dialler(a.aggregator, None, b.token())
+    there.swap()
+    assert links(a)[there.dialled]["trouble"] is None
+    assert links(a)[back.name]["trouble"] == f"{back.name} is revoked"
 
 
 @long
@@ -203,10 +210,49 @@ def test_jobs_that_differ_train_alone_and_say_why(pair):
     assert links(b)[line.name]["trouble"] is None
 
 
+@slow
+def test_other_versions_of_a_task_do_not_mix_until_the_job_is_put_right(pair):
+    a, b, line = pair
+
+    def start(server, version):
+        server.devices[0].code = {"version": version}
+        server.start()
+        settle(line)
+
+    start(a, "1")
+    start(b, "2")
+    assert links(a)[line.dialled]["trouble"] == "job job: the two jobs differ in task_version"
+    ok(b.call("POST", "/jobs/job/cancel"))
+    ok(b.call("DELETE", "/jobs/job"))
+    b.settle()
+    start(b, "1")
+    assert links(a)[line.dialled]["trouble"] is None
+
+
+@slow
+def test_a_job_that_trains_no_more_stores_no_model_of_a_peer(pair):
+    a, b, line = pair
+    for server in (a, b):
+        server.start()
+    train(a, 2)
+    train(b, 6)
+    settle(line)
+    b.settle()
+    before = b.blobs()
+    own = exchange.tell(a.aggregator, line.dialled)
+    content = to_safetensors(weights(9))
+    sha256 = hashlib.sha256(content).hexdigest()
+    terms = exchange._terms(job_row(b))
+    own.offers["job"] = Offer(terms=terms, trains=True, round=2, samples=1, models=[sha256])
+    ok(line.say(own))
+    sent = line.call("PUT", f"/peer/jobs/job/models/{sha256}/parts/0", content=content)
+    assert (sent.status_code, b.blobs()) == (404, before)
+
+
 def test_other_statistics_or_weaker_privacy_are_a_mismatch():
     def terms(statistics=None, **privacy):
         spec = JobSpec(name="job", task="task", privacy=privacy)
-        return peering.terms_of(spec, "layout", None, statistics)
+        return peering.terms_of(spec, "1", "layout", None, statistics)
 
     assert not peering.mismatch(terms(epsilon=3), Offer(terms=terms(epsilon=3)))
     for ours in (terms(epsilon=3), terms(secure_aggregation=True)):
@@ -277,6 +323,23 @@ def test_a_token_gives_no_more_sight_than_it_gives_a_device(servers):
         assert "without its --peer token" in links(a)[line.dialled]["trouble"]
     with pytest.raises(EmberError, match="its own"):
         dialling.Dialler(b.aggregator, None, b.token())
+
+
+@slow
+def test_a_caller_that_takes_a_peers_name_and_pin_does_not_get_its_labels(servers):
+    a, b = servers(), servers()
+    line = Line(a, b)
+    for name in (line.dialled, a.devices[0].name):
+        ok(a.call("PATCH", f"/devices/{name}/labels", json={"add": ["ward"]}))
+    a.start(target=["ward"])
+    news, own = line.swap()
+    assert list(own.offers) == ["job"]
+    with b.aggregator.database.read() as session:
+        stranger = ScriptedDevice(a, memberships.default_name(session), None)
+    body = {"name": stranger.name, "credential": stranger.credential, "tasks": [], "peer": True}
+    ok(a.http.post("/enrolment", json=body | {"join_secret": a.token().secret}))
+    assert "offers" not in ok(stranger.call("POST", "/peer/news", json=news.model_dump())).json()
+    assert set(links(a)) == {line.dialled, stranger.name}
 
 
 @slow

@@ -1,9 +1,10 @@
 """Scripted aggregators as peers. The test takes the place of the thread that dials."""
 
+from emberfl_aggregator.service.access import memberships
 from emberfl_aggregator.service.peers import dialling, exchange
 from emberfl_aggregator.service.upkeep import background
 from emberfl_shared.wire.peers import News
-from emberfl_shared.wire.trust import new_secret
+from emberfl_shared.wire.trust import hash_secret
 from tests.support.scripted import ScriptedDevice, ok
 
 
@@ -14,7 +15,12 @@ class Line(ScriptedDevice):
         super().__init__(host, None, None)
         self.caller, token = caller, host.token(**token)
         self.dialled = dialling.Dialler(caller.aggregator, None, token).name  # the host, there
-        self.name, self.credential = self._own_news().name, new_secret()  # the caller, here
+        with caller.aggregator.database.write() as session:
+            self.name = memberships.default_name(session)  # the caller, here
+            key = exchange.membership_key(exchange.own_pin(host.aggregator))
+            secrets = {"credential": self.credential, "token_sha256": hash_secret(token.secret)}
+            trust = {"addresses": token.addresses, "ca": None, "server_name": None}
+            memberships.save(session, key, memberships.Joined(name=self.name, **trust, **secrets))
         body = {"name": self.name, "credential": self.credential, "tasks": [], "peer": True}
         ok(host.http.post("/enrolment", json=body | {"join_secret": token.secret}))
 

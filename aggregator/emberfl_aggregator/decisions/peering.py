@@ -66,14 +66,18 @@ def why_alone(spec: JobSpec, *, from_upstream: bool) -> str | None:
     return None
 
 
-def terms_of(spec: JobSpec, layout: str, frozen: str | None, statistics: object) -> Terms:
+def terms_of(
+    spec: JobSpec, version: str | None, layout: str, frozen: str | None, statistics: object
+) -> Terms:
     shared = {
         "task": spec.task,
+        "task_version": version,
         "the model's layout": layout,
         "frozen tensors": frozen,
         # Networks that began apart have no useful mean.
         "seed": spec.seed,
         "initial_weights": spec.initial_weights,
+        "reinitialize": sorted(spec.reinitialize),
         # These say what the model's inputs and classes mean.
         "[params]": spec.params,
         "pooled statistics": statistics,

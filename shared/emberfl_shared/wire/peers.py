@@ -40,8 +40,8 @@ class Part(Message):
 
 class News(Message):
     # By these two, a pair that names each other finds that its two links lead to one peer.
-    name: Name  # under which the sender enrols
     pin: Sha256
+    calls_with: Sha256 | None = None  # the hash of the sender's credential at the other side
     offers: Annotated[dict[Name, Offer], Field(max_length=MAX_JOBS)] = Field(default_factory=dict)
     wants: Annotated[list[Part], Field(max_length=MAX_JOBS)] = Field(default_factory=list)
     heard: Sha256 | None = None  # The reply is held while its hash would be this.

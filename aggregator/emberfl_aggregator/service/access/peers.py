@@ -21,7 +21,8 @@ class PeerLink(BaseModel):
 
     token_sha256: str | None = None  # of the join token, if this side dials
     pin: str | None = None  # of the peer: from that token, or else as it says
-    name: str | None = None  # under which it says that it enrols, once it has been reached
+    calls_with: str | None = None  # the hash of its credential here, as it says
+    reached: bool = False  # ever
     unreachable: str | None = None  # why
     training: list[str] = Field(default_factory=list)  # its jobs
 
@@ -37,7 +38,6 @@ class Neighbour:
 
     @property
     def barred(self) -> str | None:
-        """Either link speaks for both."""
         for row in self.links:
             for state in ("revoked", "quarantined", "drained"):
                 if getattr(row, state):
@@ -60,20 +60,29 @@ def admit(row: DeviceRow, link: PeerLink | None = None) -> None:
 
 
 def neighbours(session: Session) -> list[Neighbour]:
-    """Two links are one peer only if each names the other, so none can pass for a third."""
+    """Two links are one peer only if each vouches for the other, so none can pass for a third.
+
+    A new token restores one link of a revoked pair, which then stands alone.
+    """
     query = select(DeviceRow).where(col(DeviceRow.peer).is_not(None)).order_by(DeviceRow.name)
     rows = session.exec(query).all()
-    callers = {row.name: row for row in rows if not link_of(row).token_sha256}
+    callers = {row.credential_sha256: row for row in rows if not link_of(row).token_sha256}
     groups: list[tuple[DeviceRow, ...]] = []
     for row in rows:
         if (link := link_of(row)).token_sha256:
-            twin = callers.get(link.name or "")
-            is_twin = twin and link_of(twin).pin == link.pin
-            groups.append((row, callers.pop(link.name or "")) if is_twin else (row,))
+            twin = callers.get(key := link.calls_with or "")
+            is_twin = twin and (link_of(twin).pin, twin.revoked) == (link.pin, row.revoked)
+            groups.append((row, callers.pop(key)) if is_twin else (row,))
     return [
         Neighbour(links, frozenset().union(*(queries.labels_of(session, r.name) for r in links)))
         for links in [*groups, *((row,) for row in callers.values())]
     ]
+
+
+def with_twin(session: Session, device: DeviceRow) -> tuple[DeviceRow, ...]:
+    """What the operator does to one link of a pair is done to both."""
+    known = neighbours(session) if device.peer is not None else ()
+    return next((peer.links for peer in known if any(r is device for r in peer.links)), (device,))
 
 
 def link_names(session: Session) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from sqlmodel import col, delete, select
 
 from emberfl_aggregator.service import labels, queries
-from emberfl_aggregator.service.access import revocations
+from emberfl_aggregator.service.access import peers, revocations
 from emberfl_aggregator.service.actions import Actor, act, on_device, on_labels
 from emberfl_aggregator.service.context import Aggregator, Transaction
 from emberfl_aggregator.service.refusals import ConflictError, UnchangedError
@@ -29,12 +29,15 @@ def steer(aggregator: Aggregator, actor: Actor, name: str, action: DeviceAction)
         device = queries.device_named(tx.session, name)
         if device.revoked and action != "revoke":
             raise ConflictError(f"{name} was revoked, and must join again with a new token")
-        if action in ("release", "dismiss"):
-            device.error, device.warnings = None, {}
-        else:
-            setattr(device, _DONE[action], True)
+        rows = peers.with_twin(tx.session, device)
+        for row in rows:
+            if action in ("release", "dismiss"):
+                row.error, row.warnings = None, {}
+            else:
+                setattr(row, _DONE[action], True)
+            if action == "release":
+                row.quarantined = row.drained = False
         if action == "release":
-            device.quarantined = device.drained = False
             quarantine.vouch_for(tx, name)
         if action in ("revoke", "quarantine"):
             error = device.error
@@ -42,7 +45,7 @@ def steer(aggregator: Aggregator, actor: Actor, name: str, action: DeviceAction)
             device.error = error  # That is no fault of its own, to be shown after a release.
         _reconsider_rounds(tx, name)
     if action == "revoke":
-        revocations.record(aggregator, [device.credential_sha256])
+        revocations.record(aggregator, [row.credential_sha256 for row in rows])
 
 
 def relabel(aggregator: Aggregator, actor: Actor, name: str, wanted: LabelChange) -> None:

@@ -48,10 +48,13 @@ class Dialler:
         """Until the link breaks. Gives the seconds to wait."""
         aggregator = self._aggregator
         try:
-            exchange.tell(aggregator, self.name)  # A peer that is set aside is not even called.
+            own = exchange.tell(aggregator, self.name)  # A peer that is set aside is not called.
             joined = memberships.join(
                 self._stores, exchange.membership_key(self._pin), self._token, None, peer=True
             )
+            if own.calls_with != hash_secret(joined.credential):
+                with aggregator.transaction() as tx:  # A peer that calls too must hear of it now.
+                    tx.wake.update(peers.link_names(tx.session))
             asyncio.run(self._keep_up(joined, stopping))
         except ForbiddenError:
             pass
@@ -132,7 +135,7 @@ class Dialler:
                 if (known := peers.link_of(row)).token_sha256 and known.pin == self._pin:
                     if known.token_sha256 == link.token_sha256:
                         return row.name
-                    link.name, row.revoked, row.error = known.name, False, None
+                    link.reached, row.revoked, row.error = known.reached, False, None
                     break
             else:
                 if tx.session.get(DeviceRow, name):

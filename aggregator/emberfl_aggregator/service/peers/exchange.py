@@ -19,7 +19,7 @@ from emberfl_aggregator.store.tables import DeviceRow, JobRow
 from emberfl_shared.errors import EmberError
 from emberfl_shared.system.durable import sha256_of
 from emberfl_shared.wire.peers import MAX_JOBS, PART_BYTES, News, Offer, Part, Terms, pin_of
-from emberfl_shared.wire.trust import fingerprint
+from emberfl_shared.wire.trust import fingerprint, hash_secret
 
 
 def own_pin(aggregator: Aggregator) -> str:
@@ -36,9 +36,8 @@ def hear(aggregator: Aggregator, link: str, news: News) -> None:
         row = tx.session.get_one(DeviceRow, link)
         if row.peer is not None:
             known = peers.link_of(row)
-            if not (known.name and tx.session.get(DeviceRow, known.name)):  # A pair stays one.
-                known.name = news.name
-            known.pin, known.unreachable = known.pin or news.pin, None
+            known.calls_with = news.calls_with or known.calls_with
+            known.pin, known.reached, known.unreachable = known.pin or news.pin, True, None
             known.training = [name for name, offer in news.offers.items() if offer.trains]
             row.peer = known.model_dump()
         neighbour = _admitted(tx.session, link)
@@ -59,8 +58,8 @@ def tell(aggregator: Aggregator, link: str) -> News:
         wants = (_next_part(job, neighbour.name) for job in jobs if offers[job.name].trains)
         joined = memberships.read(session, membership_key(peers.link_of(row).pin))
         return News(
-            name=joined.name if joined else memberships.default_name(session),
             pin=own_pin(aggregator),
+            calls_with=hash_secret(joined.credential) if joined else None,
             offers=offers,
             wants=list(filter(None, wants)) if brings else [],
         )
@@ -87,8 +86,9 @@ def accept_part(aggregator: Aggregator, link: str, part: Part, content: bytes) -
     """Each part is durable, so a model goes on from where a cut left it."""
     with aggregator.database.read() as session:
         job, name = _shared_job(session, link, part)
-        own = queries.latest_round(session, job.name).base_model
-    if own is None or part != _next_part(job, name):
+        latest = queries.latest_round(session, job.name)
+    own = latest.base_model
+    if own is None or not runs.is_training(job, latest) or part != _next_part(job, name):
         raise NotFoundError("that part is not wanted")
     blobs, start = aggregator.blobs, part.number * PART_BYTES
     size = blobs.size(model_key(job.name, own)) or 0  # as of every model with that layout
@@ -163,7 +163,8 @@ def _shared_job(session: Session, link: str, part: Part) -> tuple[JobRow, str]:
 def _terms(job: JobRow) -> Terms:
     if job.layout_sha256 is None:
         return {}
-    return peering.terms_of(queries.spec_of(job), job.layout_sha256, job.frozen, job.statistics)
+    spec = queries.spec_of(job)
+    return peering.terms_of(spec, job.task_version, job.layout_sha256, job.frozen, job.statistics)
 
 
 def _offer(session: Session, job: JobRow) -> Offer:
@@ -190,6 +191,8 @@ def _hear_offer(tx: Transaction, job: JobRow, name: str, offer: Offer | None) ->
         offer = Offer()  # Nothing is taken from it, or waited for.
     elif offer and not (own and offer.terms):  # They cannot be compared yet.
         offer = Offer(trains=offer.trains, busy=offer.busy)
+    elif offer and not (peer.offer and peer.offer.terms):
+        peer.fault = None  # They have come to agree.
     if offer and offer.busy:
         peer.busy_at = tx.now
     if offer and offer.models and offer.models != (peer.offer and peer.offer.models):

@@ -37,7 +37,7 @@ def of_job(session: Session, job: JobRow) -> dict[str, str]:
 
 def _link(peer: peers.Neighbour, jobs: dict[str, Peering], now: float) -> LinkView:
     rows, first = peer.links, peers.link_of(peer.links[0])
-    reached = [row.last_seen for row in rows if peers.link_of(row).name]
+    reached = [row.last_seen for row in rows if peers.link_of(row).reached]
     is_reachable = bool(reached) and not peer.barred and any(r.expected_by >= now for r in rows)
     faults = {job: state.peers.get(peer.name, Peer()).fault for job, state in jobs.items()}
     troubles = (
