@@ -29,6 +29,8 @@ ENVIRONMENT = {
     "NO_PROXY": "*",
     "no_proxy": "*",
 }
+# Its pieces of 5 MB outlast its timeout of 30 s at 1 Mbit/s, and are sent again and again.
+SLOW_LINK_ENVIRONMENT = {"FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE": "500000"}
 
 
 class Deployment(ExitStack):
@@ -38,6 +40,7 @@ class Deployment(ExitStack):
         super().__init__()
         self._folder, self._log = folder, folder / "flower.log"
         self._path = f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        self.environment = dict(ENVIRONMENT)
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def start(self, *command: object, home: str = "operator") -> "subprocess.Popen[bytes]":
@@ -47,7 +50,7 @@ class Deployment(ExitStack):
             process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=self._folder,
-                env=inherited | ENVIRONMENT | own,
+                env=inherited | self.environment | own,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -105,6 +108,7 @@ def flower_rounds(
     }
     (folder / "run.toml").write_text(_toml(settings))
     with Deployment(venv, folder) as flower:
+        flower.environment |= SLOW_LINK_ENVIRONMENT if link else {}
         address = _start_superlink(flower, folder)
         if link:
             link.target, address = int(address.rpartition(":")[2]), link.address
