@@ -47,7 +47,8 @@ def folder_for(spool: Path, device: str, job: str) -> Path:
 def digest_of_listing(data: Path, set_up: str) -> str:
     """It changes when any file does. Links are followed, to each folder once."""
     digest, seen = hashlib.sha256(os.fsencode(set_up)), set()
-    for folder, below, files in os.walk(data, followlinks=True):
+    alone = [(str(data.parent), list[str](), [data.name])] if data.is_file() else None
+    for folder, below, files in alone or os.walk(data, followlinks=True):
         real = os.path.realpath(folder)
         below[:] = () if real in seen else sorted(below)
         seen.add(real)

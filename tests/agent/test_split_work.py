@@ -128,6 +128,13 @@ def test_a_task_that_needs_its_inputs_is_not_split(tmp_path, task):
     assert Split(tmp_path, task).pack() == PackingList(unsplit="no_front")
 
 
+def test_data_that_is_one_file_is_seen_to_change(tmp_path):
+    (data := tmp_path / "readings.csv").write_text("1\n")
+    before = parcels.digest_of_listing(data, "")
+    data.write_text("1\n2\n")
+    assert parcels.digest_of_listing(data, "") != before
+
+
 def test_only_the_helper_opens_a_parcel_and_only_the_one_that_was_signed(tmp_path):
     job = Split(tmp_path)
     listed = job.pack().parcels

@@ -100,6 +100,16 @@ def test_a_helper_that_cannot_take_the_work_is_named_as_the_cause(server, pair, 
     assert helper_shown(server)["trouble"] or not helper_shown(server)["reachable"]
 
 
+def test_a_parcel_is_kept_for_a_helper_that_went_silent_during_its_upload(server, pair):
+    weak, helper, work = pair
+    ok(weak.put(work, "handover", **HANDOVER))
+    assert fetch(helper, work).status_code == 409
+    weak.upload(work, PARCEL)
+    server.wait(90, alive=[weak])
+    ok(weak.put(work, "handover", **HANDOVER))
+    assert helper.assignment().id == work.id and fetch(helper, work).content == PARCEL
+
+
 def test_a_device_stops_resting_once_its_helper_is_back(server, pair):
     weak, helper, _ = pair
     server.wait(90, alive=[weak])

@@ -116,7 +116,7 @@ def _hindrance(tx: Transaction, assignment: AssignmentRow, helper: DeviceRow | N
     for state in ("revoked", "quarantined", "drained"):
         if getattr(helper, state):
             return f"has been {state}"
-    if helper.expected_by < tx.now:
+    if helper.expected_by < tx.now and not assignment.handover:  # Work that has begun waits for it.
         return "is offline"
     if assignment.device not in helper.helps or helper.name == assignment.device:
         return "has not admitted it; see `emberfl-agent helper admit`"
