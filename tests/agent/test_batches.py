@@ -8,6 +8,8 @@ from emberfl_shared.job_spec import JobSpec
 class Numbers:
     """Both the task and its data set, which lists files that do not exist."""
 
+    fixed_inputs = False
+
     def __init__(self, missing):
         self.missing = missing
 

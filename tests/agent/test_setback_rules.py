@@ -56,7 +56,10 @@ def test_trouble_before_the_steps_never_costs_a_checkpoint(kind, failures):
     pause = failure_policy.seconds_until_retry(
         kind, failures, holds_progress=True, failures_in_steps=0
     )
-    if kind.startswith("demands_") or kind.endswith(("budget_spent", "reproducible_refused")):
+    is_refused = kind.startswith("demands_") or kind.endswith(
+        ("budget_spent", "reproducible_refused")
+    )
+    if is_refused or kind in ("helper_key", "helper_signature", "helper_task"):
         assert pause is None  # The steps could never be delivered.
     elif kind not in ("diverged", "damaged_spool", "private_loss", "private_task"):
         assert 0 < pause <= 60

@@ -72,6 +72,8 @@ def test_samples_used_before_a_cut_count(job_of):
 
 
 class Listed(list):
+    fixed_inputs = False
+
     def sample_ids(self, _):
         return None
 

@@ -29,8 +29,10 @@ OLD_PARAMS = {
     "speech": "other_share cache_megabytes seconds width speaker",
 }
 # For each later key of the recipe, the settings of a job that uses it.
-LATER_RECIPE = {"privacy": {"privacy": {"epsilon": 3}}} | {
-    key: {key: 2} for key in ("epochs", "accumulate", "max_grad_norm")
+LATER_RECIPE = {
+    "privacy": {"privacy": {"epsilon": 3}},
+    "dense_updates": {"compression": "sparse", "averaging": "median"},
+    **{key: {key: 2} for key in ("epochs", "accumulate", "max_grad_norm")},
 }
 
 

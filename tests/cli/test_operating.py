@@ -11,12 +11,14 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
+from emberfl_agent.daemon.capabilities import CAN
 from emberfl_cli import client as client_module
 from emberfl_cli.commands import common
 from emberfl_cli.main import main
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.settings_file import read_settings
 from emberfl_shared.views.plans import PlanRequest
+from emberfl_shared.wire.capabilities import Capabilities
 from emberfl_shared.wire.proxies import Transport
 from tests.support.scripted import PLAIN, ok, weights
 
@@ -132,7 +134,9 @@ def test_job_init_writes_a_job_that_is_valid_with_or_without_its_suggestions(ser
     lines = text.splitlines()
     file.write_text("\n".join(s.removeprefix("# ") if " = " in s else s for s in lines))
     assert "keep_models" in read_settings(JobSpec, file).model_fields_set
-    served.join("a")
+    (device,) = served.join("a")
+    device.capabilities = Capabilities(version="0.4.0", can=CAN)
+    device.reboot()
     assert served.json("job", "submit", file)["state"] == "running"
 
 

@@ -119,4 +119,4 @@ def test_a_silent_server_is_not_given_the_wait_of_a_large_blob(monkeypatch):
     with socket.create_server((HOST, 0)) as silent:
         store = s3.BucketStore(new_prefix(f"http://{HOST}:{silent.getsockname()[1]}"))
         with pytest.raises(OSError, match="HEAD"):
-            store.put("model", [b"x"])
+            store.put("model", iter([b"x"]))

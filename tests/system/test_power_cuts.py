@@ -58,12 +58,17 @@ def final_hash(view):
 
 def test_every_kind_of_cut_leaves_the_model_bit_for_bit_the_same(fleet, tmp_path):
     """BatchNorm, dropout, tied weights, bf16, Adam and a scheduler, cut in the second epoch."""
-    agents = [fleet.add(name, "Awkward") for name in "abc"]
+    gates = {name: tmp_path / "gates" / name for name in "abc"}
+    agents = [fleet.add(n, "Awkward", environment={"TASK_GATE": str(g)}) for n, g in gates.items()]
     fleet.submit("unbroken", **AWKWARD)
     unbroken = fleet.finish("unbroken")
 
+    for gate in gates.values():  # Round 2 must not end before its cut.
+        gate.mkdir(parents=True)
+        (gate / "round-1").touch()
     fleet.submit(**AWKWARD)
     cut_after_upload(*agents, number=2)
+    shutil.rmtree(tmp_path / "gates")
     fleet.aggregator.cut()
     for agent, mishap in zip(agents, (wipe, corrupt, add_samples), strict=True):
         mishap(agent)

@@ -17,7 +17,9 @@ FIRST_RECIPE_KEYS = frozenset(
     | {"proximal_mu", "reproducible"}
 )
 # The [params] that the built-in tasks have gained since 0.1.0.
-LATER_PARAMS = frozenset({"params.images.levels", "params.table.decimal"})
+LATER_PARAMS = frozenset(
+    {"params.images.levels", "params.images.train_from", "params.table.decimal"}
+)
 # What a task may use of the Task API since then. An agent that lacks one would ignore it.
 TASK_HOOKS = ("context", "local_tensors", "sample_weights", "train_step")
 EXTRA_DP = "extra.dp"  # An agent says this only while that extra is installed.
