@@ -34,6 +34,7 @@ MissCost = Annotated[float, Field(ge=0, le=1e6)]  # in rounds' worth of work
 DEFAULT_MARGIN, DEFAULT_MISS_COST = 0.94, 1.35
 UNMEASURED_DEADLINE = 600.0  # of "auto", until a device has been timed
 DEFAULT_LATE_ROUNDS = 8
+MOST_SPARSE_MOMENTUM = 0.5
 
 
 def _or_say(advice: str) -> WrapValidator:
@@ -182,6 +183,15 @@ class JobSpec(Settings):
         return self.compression == "sparse" and self.averaging not in ("mean", "multi_krum")
 
     @property
+    def why_not_sparse(self) -> str | None:
+        """These would cost several points of accuracy."""
+        if self.privacy.epsilon:
+            return "it would send the noise of epsilon, and hold back what was learned"
+        if self.server_optimizer == "fedavgm" and self.server_momentum > MOST_SPARSE_MOMENTUM:
+            return f"fedavgm would overshoot with a server_momentum above {MOST_SPARSE_MOMENTUM}"
+        return None
+
+    @property
     def is_gated(self) -> bool:
         return bool(self.promote and self.promote.if_better)
 
@@ -289,6 +299,8 @@ class JobSpec(Settings):
         ):
             if is_unused and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} is that of {owner}, which is not set")
+        if self.compression == "sparse" and (why := self.why_not_sparse):
+            raise ValueError(f'compression = "sparse" cannot work here, as {why}; use "int8"')
         if self.reinitialize and not self.initial_weights:
             raise ValueError("reinitialize names tensors of initial_weights, which is not set")
         return self

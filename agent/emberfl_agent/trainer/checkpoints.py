@@ -47,10 +47,7 @@ class CheckpointFormat:
     def __init__(self, assignment: Assignment, secret: bytes, base: Tensors, layout: Layout):
         self._assignment, self._secret = assignment, secret
         self._is_padded = not protects_nothing(assignment.recipe.privacy)
-        # Padding would undo what it saves.
-        self._is_sparse = (
-            COMPRESSIONS[assignment.recipe.compression].chained and not self._is_padded
-        )
+        self._is_sparse = COMPRESSIONS[assignment.recipe.compression].chained
         self._recipe = recipe_digest(assignment.recipe)
         self._base = {WEIGHTS + name: array for name, array in base.items()}
         self._parameters = {WEIGHTS + name for name in trained(layout)}

@@ -56,9 +56,10 @@ def advice(spec: JobSpec, recent: Recent) -> list[str]:
         and sending
         and sending > max(SLOW_SENDING * work, 10)
     ):
+        name, share = ("int8", "quarter") if spec.why_not_sparse else ("sparse", "fiftieth")
         tips.append(
             f"An update takes a typical device {spoken(sending)} to send. "
-            'With compression = "sparse" the next job would send about a fiftieth of the bytes.'
+            f'With compression = "{name}" the next job would send about a {share} of the bytes.'
         )
     cohort = count_of(spec.devices_per_round, recent.fleet_size)
     if 2 * recent.fleet_size <= cohort:
