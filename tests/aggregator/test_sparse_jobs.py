@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from emberfl_agent.daemon.capabilities import CAN
+from emberfl_aggregator.decisions.advice import Recent, advice
 from emberfl_aggregator.service.upkeep import backup, inventory
 from emberfl_aggregator.store.differences import differences_folder
 from emberfl_aggregator.store.stores import StoreUrls
+from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.tensors import to_safetensors
 from emberfl_shared.updates.downloads import unpacked
 from emberfl_shared.updates.pipeline import UpdatePipeline
@@ -91,20 +93,23 @@ def test_a_chain_ends_where_the_whole_model_is_smaller(server):
     assert len(differences(server)) < 8
 
 
-def test_a_damaged_difference_goes_and_the_others_stay(server):
+@pytest.mark.parametrize("is_cut_short", [False, True])
+def test_a_damaged_difference_goes_and_the_others_stay(server, is_cut_short):
     (device,), models = start(server, keep_models=2), []
     for seed in range(1, 4):
         models.append(server.model())
         train(server, noise(seed))
     (first,) = (name for name in differences(server) if f"from-{hash_of(models[0])}" in name)
-    server.aggregator.blobs.put(f"{differences_folder('job')}/{first}", b"rot")
-    server.aggregator.models.drop_packed("job")
+    blobs, key = server.aggregator.blobs, f"{differences_folder('job')}/{first}"
+    blobs.put(key, bytes(blobs.size(key) - is_cut_short))
+    if not is_cut_short:  # Otherwise no download would end, and so no device would complain.
+        server.aggregator.models.drop_packed("job")
     assert fetch(device, models[0]) is None and fetch(device, models[1])
 
 
-@pytest.mark.parametrize("optimizer", ["none", "fedavgm"])
-def test_what_the_model_lacks_arrives_later_through_restarts(server, optimizer):
-    start(server, "abc", (30, 30), server_optimizer=optimizer)
+@pytest.mark.parametrize("settings", [{}, {"server_optimizer": "fedavgm", "server_momentum": 0.5}])
+def test_what_the_model_lacks_arrives_later_through_restarts(server, settings):
+    start(server, "abc", (30, 30), **settings)
     first, nothing = server.model()["w"], np.zeros((30, 30), np.float32)
     mean = np.mean([sent for _, sent in train(server, *(noise(n, (30, 30)) for n in (1, 2, 3)))], 0)
     lacking = np.linalg.norm(server.model()["w"] - first - mean)
@@ -113,7 +118,7 @@ def test_what_the_model_lacks_arrives_later_through_restarts(server, optimizer):
     for _ in range(3):
         server.restart()
         train(server, nothing, nothing, nothing)
-    gain = 1 if optimizer == "none" else 1 + 0.9 + 0.9**2 + 0.9**3
+    gain = sum(settings.get("server_momentum", 0) ** age for age in range(4))
     assert np.linalg.norm(server.model()["w"] - first - gain * mean) < gain * lacking * 0.7
 
 
@@ -202,3 +207,16 @@ def test_older_agents_get_no_such_work_and_masks_refuse_it(server):
     assert "lacks compression.sparse" in server.submit(compression="sparse").text
     start(server, "a", devices_per_round=2)
     assert old.assignment() is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"privacy": {"epsilon": 3}}, "noise"), ({"server_optimizer": "fedavgm"}, "server_momentum")],
+)
+def test_settings_that_it_would_spoil_refuse_it_and_are_advised_int8(settings, cause):
+    job = {"name": "job", "task": "tiny"} | settings
+    with pytest.raises(ValueError, match=cause):
+        JobSpec(**job, compression="sparse")
+    slow_link = Recent(5, 0, 5, 0, 0, 600, typical_work=10, typical_sending=100, fleet_size=100)
+    assert '"int8"' in advice(JobSpec(**job), slow_link)[0]
+    assert '"sparse"' in advice(JobSpec(name="job", task="tiny"), slow_link)[0]

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import torch
 
 from emberfl_shared.tensors import to_safetensors
 from tests.support.samples import CLASSES
@@ -22,4 +23,15 @@ class Unseeded(Tiny):
     def model(self):
         model = super().model()
         model[2].bias.data[0] = int.from_bytes(os.urandom(3), "big") / 2**24
+        return model
+
+
+class Flushing(Tiny):
+    """Its processor takes denormal values for zero, and a dead unit holds some."""
+
+    def model(self):
+        torch.set_flush_denormal(True)
+        model = super().model()
+        model[0].weight.data[0].view(torch.int32).fill_(1)
+        model[0].bias.data[0] = -100
         return model

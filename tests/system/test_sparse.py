@@ -3,6 +3,7 @@
 import pytest
 
 from tests.simulator.test_agreement import SAMPLES, simulated
+from tests.support import first_models
 from tests.support.fleet import TASKS, events, wait_for
 
 
@@ -37,3 +38,12 @@ def test_a_fleet_that_is_cut_moves_few_bytes_and_ends_in_the_simulators_model(fl
 
     fleet.client.delete_job("job")
     wait_for(lambda: not any(any(agent.home.glob("job-state/*")) for agent in agents.values()))
+
+
+@pytest.mark.slow
+def test_a_device_that_adds_a_difference_up_otherwise_fetches_the_whole_model(fleet):
+    agent = fleet.add("a", f"{first_models.__file__}:Flushing")
+    job = {"rounds": 2, "steps": 2, "final_evaluation": False, "params": {"hidden": 200}}
+    fleet.submit(compression="sparse", **job)
+    fleet.finish()
+    assert len(events(agent, "failed")) == 2

@@ -39,7 +39,9 @@ class Differences:
         for link in _leading_to(model, self._links(job), model_bytes):
             pieces.append(link.piece)
             if link.base == base:
-                return pieces[::-1]
+                # The download of one that is cut short would break, and be tried for ever.
+                is_whole = all(self._blobs.size(piece.key) == piece.length for piece in pieces)
+                return pieces[::-1] if is_whole else None
         return None
 
     def unneeded(self, job: str, downloadable: Collection[str], model_bytes: int) -> list[str]:

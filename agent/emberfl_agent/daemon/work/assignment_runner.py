@@ -55,6 +55,7 @@ class AssignmentRunner:
         self.passed_on = False  # Split work that comes back from the other side needs a new runner.
         self.asked_instead: set[str] = set()  # other assignments, during this back-off
         self._failures = self._failures_in_steps = 0  # since the last new checkpoint
+        self._damages = 0
         self._retry_at = 0.0
         self._asking_trainer = False
         self._device = device
@@ -103,6 +104,7 @@ class AssignmentRunner:
             self.log(logging.ERROR, "failed", failed.detail, error=failed.error)
             self._free_disk(failed.error)
             self._failures += 1
+            self._damages += failed.error == "damaged_spool"
             in_steps = self.progress.start != start
             self._failures_in_steps = self._failures_in_steps + 1 if in_steps else 0
             if failed.error in failure_policy.DEATHS and self._failures <= failure_policy.TRIES:
@@ -176,7 +178,7 @@ class AssignmentRunner:
             self._start = await device.job_states.begin(self.assignment)
         if failed := await fetching.build_models(device, self.assignment):
             return failed
-        packed = await fetching.fetch_models(device, self.assignment)
+        packed = await fetching.fetch_models(device, self.assignment, damages=self._damages)
         patient = self._failures < failure_policy.READ_TRIES
         spool_lost = await fetching.fetch_checkpoint(device, self.assignment, patient=patient)
         self._offer_unsent_checkpoint()

@@ -18,6 +18,7 @@ from emberfl_shared.wire.protocol import Assignment
 
 log = logging.getLogger(__name__)
 
+CHAIN_TRIES = 2
 _NO_FAULT_OF_THE_FILE = (errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -85,11 +86,18 @@ async def ask_to_build(
     return None
 
 
-async def fetch_models(device: DaemonContext, assignment: Assignment) -> list[Packed]:
-    """Returns the downloads, which the trainer unpacks and verifies."""
+async def fetch_models(
+    device: DaemonContext, assignment: Assignment, *, damages: int = 0
+) -> list[Packed]:
+    """Returns the downloads, which the trainer unpacks and verifies.
+
+    `damages` counts the tries that have ended in a damaged file.
+    """
     spool, packed = device.spool, []
     wanted: dict[str | None, str | None] = {assignment.frozen: None, assignment.local_start: None}
-    wanted[assignment.model] = next(iter(spool.bases_for(assignment)), None)
+    # A processor that takes denormal values for zero never reaches the model by a chain.
+    is_in_vain = COMPRESSIONS[assignment.recipe.compression].chained and damages >= CHAIN_TRIES
+    wanted[assignment.model] = None if is_in_vain else next(iter(spool.bases_for(assignment)), None)
     wanted.setdefault(assignment.rival.model if assignment.rival else None, None)
     for sha256, base in wanted.items():
         if sha256 and not spool.model_path(sha256).exists():
