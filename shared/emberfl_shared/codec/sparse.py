@@ -97,7 +97,7 @@ def moved(values: Array, change: Change, step: Array | np.float32) -> Array:
         return total
     if change.factors:
         total += change.factors.product()
-    total[places] += steps.astype(np.float32) * (step[places] if step.ndim else step)
+    total[places] += steps.astype(np.float32) * (np.take(step, places) if step.ndim else step)
     return total
 
 

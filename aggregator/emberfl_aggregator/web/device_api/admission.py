@@ -5,7 +5,7 @@ on slow links soon show that they do not wait for the aggregator, so any number 
 """
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import anyio
@@ -22,9 +22,9 @@ _POLL_SECONDS = 0.01
 class Admission:
     def __init__(self) -> None:
         self._queue, self._waiting = anyio.Lock(fast_acquire=True), 0
-        self._starting: dict[Hashable, float] = {}  # until when
+        self._starting: dict[object, float] = {}  # until when
 
-    async def admit(self, transfer: Hashable, length: int) -> None:
+    async def admit(self, transfer: object, length: int) -> None:
         if length >= LARGE_TRANSFER:
             with anyio.move_on_after(LONGEST_WAIT):
                 async with self._queue:
@@ -32,7 +32,7 @@ class Admission:
                         await anyio.sleep(_POLL_SECONDS)
                     self._starting[transfer] = time.monotonic() + STARTING_SECONDS
 
-    def has_started(self, transfer: Hashable) -> None:
+    def has_started(self, transfer: object) -> None:
         self._starting.pop(transfer, None)
 
     def _is_full(self) -> bool:
