@@ -37,6 +37,7 @@ TUS_VERSION = "1.0.0"
 TUS_CONTENT_TYPE = "application/offset+octet-stream"
 
 AssignmentKind = Literal["initialize", "train", "evaluate", "describe"]
+ShelfTrouble = Literal["disk_full", "unwritable", "damaged", "untrained", "no_frozen", "name_taken"]
 Secret = Annotated[str, Field(min_length=32, max_length=200)]
 TaskNames = Annotated[list[Name], Field(max_length=100)]
 
@@ -239,9 +240,7 @@ class InstalledModels(Message):
 
     held: list[Promotion] = Field(default_factory=list)
     awaited: list[Promotion] = Field(default_factory=list)  # It knows of these, and lacks them.
-    error: Open[Literal["disk_full", "unwritable", "damaged", "untrained", "no_frozen"]] | None = (
-        None
-    )
+    error: Open[ShelfTrouble] | None = None
 
 
 class BaseRequest(Message):

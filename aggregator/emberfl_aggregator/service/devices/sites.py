@@ -1,5 +1,7 @@
 """Answers the sites that have joined this aggregator, and keeps them from forming a loop."""
 
+from functools import partial
+
 from pydantic import Field
 from sqlmodel import Session, col, func, select
 
@@ -66,15 +68,11 @@ def hear(aggregator: Aggregator, name: str, report: SiteReport) -> SiteNews:
         jobs = select(JobRow).where(col(JobRow.name).in_(report.jobs), ~col(JobRow.deleted))
         tasks, labels = queries.offers_of(session, [name])[name], queries.labels_of(session, name)
         due = promotions.due(promotions.current(session), tasks, labels)
+        shelf = {"held": [held.model_dump() for held in report.promoted]}
         return SiteNews(
             chain=_chain(session),
             jobs={job.name: _news_of(job) for job in session.exec(jobs)},
-            # One that this aggregator has never heard of stays: it may be back from a backup.
-            withdrawn=[
-                name
-                for name in {held.job for held in report.promoted} - {row.name for row in due}
-                if promotions.versions(session, name)
-            ],
+            withdrawn=promotions.spent_in(shelf, due, partial(promotions.versions, session)),
             lacked=[
                 _described(session, name, row)
                 for row in due

@@ -37,6 +37,10 @@ KEPT = (*SERVED, "previous")  # These have their blobs.
 TROUBLES = {
     "damaged": "a promoted model keeps arriving damaged or not at all; promote it again",
     "disk_full": "its disk is too full for a promoted model",
+    "name_taken": (
+        "the site has a promoted model of its own under the name of one from above; withdraw "
+        "that there, or promote under another name"
+    ),
     "no_frozen": (
         "it cannot build a promoted model's frozen tensors, and the aggregator has yet to get them"
     ),
@@ -83,6 +87,11 @@ def current(session: Session) -> Sequence[PromotionRow]:
 
 def from_above(session: Session) -> Sequence[PromotionRow]:
     return where(session, _STATE == "current", col(PromotionRow.actor) == FROM_ABOVE)
+
+
+def own_names(session: Session) -> set[str]:
+    """Of the served models that no upstream, present or past, has given."""
+    return {row.name for row in current(session) if FROM_ABOVE not in (row.actor or "")}
 
 
 def kept(session: Session) -> Sequence[PromotionRow]:
@@ -135,18 +144,25 @@ def spent_on(
     offered: Sequence[PromotionRow],
     versions_of: Callable[[str], Sequence[PromotionRow]],
 ) -> list[str]:
-    """The names of those that it is to remove, as nothing will replace them.
+    can_remove = queries.packed([PROMOTION_REMOVAL]) in (device.can or "")
+    return spent_in(device.shelf, offered, versions_of) if can_remove else []
+
+
+def spent_in(
+    shelf: Mapping[str, Any],
+    offered: Sequence[PromotionRow],
+    versions_of: Callable[[str], Sequence[PromotionRow]],
+) -> list[str]:
+    """The names of those that its holder is to remove, as nothing will replace them.
 
     One that this aggregator has never heard of stays: it may be back from an older backup.
     """
-    if queries.packed([PROMOTION_REMOVAL]) not in (device.can or ""):
-        return []
-    others = {held["job"] for held in device.shelf.get("held", ())} - {r.name for r in offered}
+    others = {held["job"] for held in shelf.get("held", ())} - {r.name for r in offered}
     return [
         name
         for name in sorted(others)
         if (rows := [row for row in versions_of(name) if row.state != "rejected"])
-        and not any(row.state in KEPT and is_held(row, device.shelf) for row in rows)
+        and not any(row.state in KEPT and is_held(row, shelf) for row in rows)
     ]
 
 

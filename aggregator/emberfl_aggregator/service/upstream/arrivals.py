@@ -92,6 +92,13 @@ def may_get_base(aggregator: Aggregator, sha256: str) -> bool:
         return any(session.exec(select(JobRow.base_sender).where(JobRow.frozen == sha256)))
 
 
+def welcome(aggregator: Aggregator, lacked: Sequence[PromotedModel]) -> list[PromotedModel]:
+    """Those that would replace no model of the site's own."""
+    with aggregator.database.read() as session:
+        own = promotions.own_names(session) if lacked else set()
+    return [model for model in lacked if model.promotion.job not in own]
+
+
 def keep_promoted(aggregator: Aggregator, model: PromotedModel, file: Path | None) -> None:
     """With no file, it is in the store already."""
     promotion, key = model.promotion, promoted_key(model.promotion.sha256)
@@ -108,7 +115,8 @@ def keep_promoted(aggregator: Aggregator, model: PromotedModel, file: Path | Non
         **promotion.model_dump(exclude={"job"}),
     )
     with aggregator.transaction() as tx:
-        if aggregator.blobs.size(key):  # Or a spent version has shared it, and the next try mends.
+        # A spent version may have shared the blob, which the next try mends.
+        if aggregator.blobs.size(key) and row.name not in promotions.own_names(tx.session):
             promoting.offer(tx, promoting.Staged(row, _local_tensors(tx.session, model.local_from)))
             tx.tell("model_promoted", f"{promoting.story_of(row)} by the upstream")
 

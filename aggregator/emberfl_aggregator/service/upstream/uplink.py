@@ -16,7 +16,7 @@ from emberfl_aggregator.service.access import memberships
 from emberfl_aggregator.service.access.memberships import Joined
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.devices import sites
-from emberfl_aggregator.service.upstream import following, passing, series, standing
+from emberfl_aggregator.service.upstream import arrivals, following, passing, series, standing
 from emberfl_aggregator.service.upstream.assignment_relay import AssignmentRelay
 from emberfl_aggregator.service.upstream.context import Site
 from emberfl_aggregator.service.upstream.standing_orders import StandingOrder, until_done
@@ -54,7 +54,7 @@ class Uplink:
         self._told_tasks: list[str] | None = None
         self._told_capabilities: str | None = None
         self._spent_codes: dict[str, list[str]] = {}
-        self._in_a_loop = False
+        self._in_a_loop = self._is_name_taken = False
         self._failing_since: float | None = None
 
     async def run(self) -> None:
@@ -132,7 +132,9 @@ class Uplink:
         await site.call(following.follow, {name: news.jobs.get(name) for name in report.jobs})
         for name in news.withdrawn:
             await site.call(passing.withdraw, name)
-        self._promotion.follow(None if self._in_a_loop else next(iter(news.lacked), None))
+        welcome = await site.call(arrivals.welcome, news.lacked)
+        self._is_name_taken = welcome != news.lacked
+        self._promotion.follow(None if self._in_a_loop else next(iter(welcome), None))
 
     async def _check_in(self) -> Orders:
         site, own, orders, relay = self._site, self._standing, self._orders, self._relay
@@ -146,6 +148,7 @@ class Uplink:
             patience = wait + max(2 * orders.heartbeat_seconds, LEAST_SLACK_SECONDS)
         digest, bandwidth = own.capabilities.digest(), site.transfers.bandwidth
         awaited = [p for p in (orders.promotions if orders else ()) if p not in own.shelf.held]
+        shelf_error = "name_taken" if self._is_name_taken else own.shelf.error
         message = CheckIn(
             run=self._run,
             tasks=tasks,
@@ -156,7 +159,7 @@ class Uplink:
             progress=relay.progress if relay else None,
             error=relay.error if relay else None,
             pause=pause,
-            shelf=own.shelf.model_copy(update={"awaited": awaited}),
+            shelf=own.shelf.model_copy(update={"awaited": awaited, "error": shelf_error}),
             sending_base=orders.send_base if orders else None,
             trying=orders.code.id if orders and orders.code else None,
             wait_seconds=wait,
