@@ -69,8 +69,6 @@ class AssignmentRelay:
         except EmberError as error:
             log.error("%s needs a newer emberfl at this site: %s", work.job, error)
             return Failure(error="needs_upgrade")
-        while not await site.call(series.make_way, work, briefing):
-            await site.next_tick()
         # The files stay until all are in use, as one may be collected while the next downloads.
         async with AsyncExitStack() as files:
             while True:
@@ -79,6 +77,7 @@ class AssignmentRelay:
                     await self._fetch(files, f"model-{place}", sha256, base)
                 if await site.call(series.begin, work, briefing, above):
                     return None
+                await site.next_tick()
 
     async def _replace(self, namesake: JobRow) -> None:
         """The upstream has deleted that job, and given another its name."""

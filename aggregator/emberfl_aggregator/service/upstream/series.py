@@ -43,7 +43,7 @@ def models_of(work: Assignment) -> list[str]:
     return list(filter(None, (work.model, work.local_start, rival)))
 
 
-def make_way(aggregator: Aggregator, work: Assignment, briefing: Briefing) -> bool:
+def _make_way(aggregator: Aggregator, work: Assignment, briefing: Briefing) -> bool:
     """Whether no earlier round is left open. One whose updates can be carried over may finish."""
     with aggregator.transaction() as tx:
         if (job := tx.session.get(JobRow, work.job)) is None:
@@ -65,7 +65,12 @@ def make_way(aggregator: Aggregator, work: Assignment, briefing: Briefing) -> bo
 
 
 def begin(aggregator: Aggregator, work: Assignment, briefing: Briefing, above: JobSpec) -> bool:
-    """After `make_way`. False if one of its models has yet to be stored, or was collected."""
+    """False while an earlier round is open, or if one of its models has been collected.
+
+    It makes way itself, as the site goes on without the uplink while a download is cut.
+    """
+    if not _make_way(aggregator, work, briefing):
+        return False
     with aggregator.database.read() as session:
         known, trained = session.get(JobRow, work.job), last_trained(session, work.job)
     before, start, carry = mirror_of(known) if known else None, work.model, None
