@@ -200,6 +200,7 @@ class Progress(Message):
     save_seconds: Amount | None = None  # for which a save holds training up
     joules_per_step: Amount | None = None  # above what the device draws at rest
     steps: Count | None = None  # in all, if the job is in epochs
+    on_course: bool = False  # A site's round is waiting for its devices, by its own rules.
 
 
 class FaultCounters(Message):

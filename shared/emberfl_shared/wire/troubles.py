@@ -127,7 +127,8 @@ ERROR_MEANINGS: Meanings[ErrorKind] = Meanings(
     ),
     reproducible_refused="its owner refuses reproducible jobs; submit one without that setting",
     site_refuses=(
-        "the site has a job of its own under that name, or its operator has cancelled the job there"
+        "the site has a job of its own under that name, or its operator has paused or cancelled "
+        "the job there"
     ),
     site_unable="none of the site's devices can do the job; emberfl job show at the site says why",
     spool_unusable="it cannot read or write its spool; the card may have turned read-only",

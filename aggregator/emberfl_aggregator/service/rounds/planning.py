@@ -52,7 +52,7 @@ def record_progress(tx: Transaction, assignment: AssignmentRow, progress: Progre
         _record_start(tx, assignment, progress.start, min(progress.started_from, steps), at)
     elif progress.saved_step > assignment.saved_step:
         assignments.mark(assignment, "checkpoint", tx.now, progress.saved_step)
-    if progress.step != assignment.step:
+    if progress.step != assignment.step or progress.on_course:
         assignment.moved_at = tx.now
         device = tx.session.get_one(DeviceRow, assignment.holder)
         if assignment.problem and not device.pause:  # A pause begins with one last save.

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from emberfl_aggregator.decisions.sites.mirror import Mirror
 from emberfl_aggregator.service.context import Aggregator
+from emberfl_aggregator.service.refusals import ConflictError
 from emberfl_aggregator.service.upstream import arrivals, following, outcomes, series
 from emberfl_aggregator.service.upstream.context import Site
 from emberfl_aggregator.store.models import model_key
@@ -17,7 +18,6 @@ from emberfl_shared.settings_file import validate
 from emberfl_shared.system.logs import event
 from emberfl_shared.wire.protocol import Assignment, Failure, Progress, Result
 from emberfl_shared.wire.sites import Briefing
-from emberfl_shared.wire.troubles import ErrorKind
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,6 @@ class AssignmentRelay:
     def __init__(self, site: Site, work: Assignment) -> None:
         self.work, self._site = work, site
         self.progress = Progress(assignment=work.id)
-        self.error: ErrorKind | None = None
         self._path = f"/device/assignments/{work.id}"
 
     async def run(self) -> None:
@@ -37,9 +36,14 @@ class AssignmentRelay:
         except BadBlobError as error:
             log.error("%s: %s", self.work.job, error)
             failure = Failure(error="damaged_spool")
+        except ConflictError as error:
+            log.error("%s: %s", self.work.job, error)
+            failure = Failure(error="site_refuses")
         except RefusedError as refusal:
             log.warning("%s, round %d: %s", self.work.job, self.work.round, refusal)
             failure = None if refusal.status in _OVER else Failure(error="transfer_refused")
+        finally:
+            self.progress = self.progress.model_copy(update={"on_course": False})
         if failure:
             await self._put("failure", failure)
 
@@ -58,9 +62,7 @@ class AssignmentRelay:
         if job and not (mirror and mirror.submitted_at == briefing.submitted_at):
             await self._replace(job)
             return await self._begin()
-        if job and mirror and job.state == "cancelled" != mirror.state:
-            return Failure(error="site_refuses")
-        return await self._open(briefing, mirror)
+        return await site.call(outcomes.obstacle, work.job) or await self._open(briefing, mirror)
 
     async def _open(self, briefing: Briefing, mirror: Mirror | None) -> Failure | None:
         site, work = self._site, self.work
@@ -77,6 +79,8 @@ class AssignmentRelay:
                     await self._fetch(files, f"model-{place}", sha256, base)
                 if await site.call(series.begin, work, briefing, above):
                     return None
+                if failure := await site.call(outcomes.obstacle, work.job):
+                    return failure
                 await site.next_tick()
 
     async def _replace(self, namesake: JobRow) -> None:
@@ -106,7 +110,7 @@ class AssignmentRelay:
     async def _await_rounds(self) -> Failure | None:
         while True:
             course = await self._site.call(outcomes.look, self.work.job)
-            self.progress, self.error = course.progress, course.error
+            self.progress = course.progress
             if course.is_done or course.failure:
                 return course.failure
             await self._site.next_tick()

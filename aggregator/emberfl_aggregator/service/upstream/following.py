@@ -27,8 +27,9 @@ def follow(aggregator: Aggregator, news: dict[str, JobNews | None]) -> None:
     for job in (job for job in jobs if job.name in news):
         mirror, told = series.mirror_of(job), news[job.name]
         if told is None or told.submitted_at != mirror.submitted_at:
-            delete(aggregator, job.name)
-        elif told.state != mirror.state:
+            with suppress(ConflictError):  # Something of the site's own still rests on it.
+                delete(aggregator, job.name)
+        elif told.state not in (mirror.state, "paused" if job.state == "paused" else None):
             _change(aggregator, job.name, mirror.state, told.state)
 
 

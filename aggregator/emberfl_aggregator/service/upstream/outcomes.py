@@ -11,8 +11,9 @@ from emberfl_aggregator.decisions.sites import pooled_scores
 from emberfl_aggregator.decisions.sites.mirror import Mirror, SentUpdate
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Aggregator, Transaction
+from emberfl_aggregator.service.devices import sites
 from emberfl_aggregator.service.rounds import budgets, scores
-from emberfl_aggregator.service.upstream import series
+from emberfl_aggregator.service.upstream import series, standing
 from emberfl_aggregator.store.models import model_key
 from emberfl_aggregator.store.tables import AssignmentRow, JobRow, ParticipantRow, RoundRow
 from emberfl_shared import codec
@@ -24,13 +25,11 @@ from emberfl_shared.views import ENDED
 from emberfl_shared.wire.conditions import Concerns
 from emberfl_shared.wire.privacy import Spent
 from emberfl_shared.wire.protocol import Failure, Progress, Result
-from emberfl_shared.wire.troubles import ErrorKind
 
 
 class Course(NamedTuple):
     progress: Progress
     is_done: bool = False
-    error: ErrorKind | None = None  # that holds it up
     failure: Failure | None = None  # that ends it
 
 
@@ -44,9 +43,17 @@ def look(aggregator: Aggregator, name: str) -> Course:
         progress = _progress(session, job, mirror, work, done, wanted)
         if done >= wanted:
             return Course(progress, is_done=True)
-        if job.state == "paused":
-            return Course(progress, error="site_refuses")
-        return Course(progress, failure=_failure(session, job, row, work))
+        # One step of one device among many hardly shows, and a wait for one that is off not at all.
+        may_close = not row.overtime or any(a.state == "working" for a in work)
+        progress = progress.model_copy(update={"on_course": row.state == "open" and may_close})
+        failure = _obstacle(session, job, aggregator.clock()) or _failure(session, job, row, work)
+        return Course(progress, failure=failure)
+
+
+def obstacle(aggregator: Aggregator, name: str) -> Failure | None:
+    with aggregator.database.read() as session:
+        job = session.get(JobRow, name)
+        return _obstacle(session, job, aggregator.clock()) if job else None
 
 
 def hand_in(aggregator: Aggregator, name: str, file: BinaryIO) -> Result | Failure:
@@ -186,7 +193,7 @@ def _progress(
     done: int,
     wanted: int,
 ) -> Progress:
-    """As one device that takes the steps of the slowest, and moves whenever any of them does."""
+    """As one device that takes the steps of the slowest."""
     if mirror.work.kind != "train":
         return Progress(assignment=mirror.work.id)
     slowest = select(func.max(ParticipantRow.step_seconds), func.max(ParticipantRow.steps))
@@ -202,12 +209,25 @@ def _progress(
     )
 
 
+def _obstacle(session: Session, job: JobRow, now: float) -> Failure | None:
+    """A site has one assignment at a time, so it gives up one that would hold the others up.
+
+    The local round keeps what it has, and is carried into a later assignment.
+    """
+    if job.state in ("paused", "cancelled") and job.state != series.mirror_of(job).state:
+        return Failure(error="site_refuses")
+    row = queries.latest_round(session, job.name)
+    if row.state == "open" and row.overtime:
+        online = {d.name for d in standing.members(session) if sites.members_of(d, now).online}
+        if online and online.isdisjoint(queries.fleet_of(session, job)):
+            return Failure(error="site_unable")
+    return None
+
+
 def _failure(
     session: Session, job: JobRow, row: RoundRow, work: Sequence[AssignmentRow]
 ) -> Failure | None:
     """While any device may yet deliver, there is none."""
-    if job.state == "cancelled":
-        return Failure(error="site_refuses")
     if job.state in ENDED or row.state == "dropped":
         return _common_failure(work)
     if row.state != "open" or queries.undecided_in(session, job.name):

@@ -46,6 +46,7 @@ _DEVICES_ALONE = ("task.", "params.", "extra.", "storage.", TRUSTS)
 
 class Standing(NamedTuple):
     tasks: list[str]
+    stalled: tuple[list[str], list[str]]  # tasks with no device online, and jobs that are paused
     capabilities: Capabilities
     task_codes: dict[str, TaskCode]
     shelf: InstalledModels
@@ -62,6 +63,8 @@ def read(aggregator: Aggregator) -> Standing:
         promoted = promotions.from_above(session)
         newest = select(JobRow.name).where(IS_FROM_ABOVE).order_by(col(JobRow.submitted_at).desc())
         jobs = sorted(session.exec(newest.limit(MOST_FOLLOWED)))
+        paused = sorted(session.exec(newest.where(JobRow.state == "paused")))
+    dark = [task for task in tasks if not any(sites.members_of(d, now).online for d in by_task[task])]
     codes = {task: _usual_code(task, offering) for task, offering in by_task.items()}
     lacking = {
         row.name: [d for d in by_task.get(row.task, ()) if not promotions.is_held(row, d.shelf)]
@@ -70,6 +73,7 @@ def read(aggregator: Aggregator) -> Standing:
     troubles = (d.shelf.get("error") for without in lacking.values() for d in without)
     return Standing(
         tasks,
+        (dark, paused),
         _capabilities(devices, by_task),
         {task: code for task, code in codes.items() if code},
         InstalledModels(

@@ -51,7 +51,7 @@ class Uplink:
         self._code = StandingOrder(partial(passing.try_code, site))
         self._base = StandingOrder(partial(passing.send_base, site))
         self._run = ""
-        self._told_tasks: list[str] | None = None
+        self._run_began_with: object = None
         self._told_capabilities: str | None = None
         self._spent_codes: dict[str, list[str]] = {}
         self._in_a_loop = self._is_name_taken = False
@@ -139,8 +139,9 @@ class Uplink:
     async def _check_in(self) -> Orders:
         site, own, orders, relay = self._site, self._standing, self._orders, self._relay
         tasks, members = [] if self._in_a_loop else own.tasks, own.report.members
-        if tasks != self._told_tasks:  # The upstream reads a device's tasks as it starts.
-            self._run, self._told_tasks = secrets.token_hex(6), tasks
+        # The upstream reads a device's tasks as it starts, and ends its rests after failures.
+        if (tasks, own.stalled) != self._run_began_with:
+            self._run, self._run_began_with = secrets.token_hex(6), (tasks, own.stalled)
         pause = "site_dark" if tasks and not members.online else None
         wait, patience = 0.0, 6 * LEAST_SLACK_SECONDS
         if orders:
@@ -157,7 +158,6 @@ class Uplink:
             task_codes={task: self._unspent(task, code) for task, code in own.task_codes.items()},
             telemetry=Telemetry(bandwidth=bandwidth and round(bandwidth)),
             progress=relay.progress if relay else None,
-            error=relay.error if relay else None,
             pause=pause,
             shelf=own.shelf.model_copy(update={"awaited": awaited, "error": shelf_error}),
             sending_base=orders.send_base if orders else None,
