@@ -66,6 +66,7 @@ class Briefing(Message):
     task_needs: list[Name]
     layout: dict[str, TensorSpec] | None  # only if asked for
     updates: JobUpdates  # with the start that goes with the assignment's model
+    round: int  # by the upstream's own count; if that is a site, its assignments give another
     undone_before: int  # Work for an earlier round does not lead to that model.
     share: Annotated[float, Field(ge=0, le=1)] = 1  # of its latest update, if it has missed rounds
     most_are_online: bool  # of the job's devices, here and at all sites

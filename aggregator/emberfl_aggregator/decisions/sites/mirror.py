@@ -48,6 +48,7 @@ class Mirror(Message):
 
     submitted_at: float  # above
     work: Assignment  # the latest, without its statistics
+    round: int  # that of the work, as its briefing gave it
     first: int  # the local round that began its series
     state: str = "running"  # above
     carried: int = 0  # local rounds of earlier series that this one's first model holds
@@ -90,7 +91,7 @@ def local_spec(above: JobSpec, devices: int, *, most_are_online: bool) -> JobSpe
     A quorum keeps a few devices from running through the job alone. While most of the whole
     fleet is there, that cannot happen, and a site's last device must not be shut out.
     """
-    settings = above.model_dump(exclude=set(_NOT_FOR_SITES)) | {"devices_per_round": "100%"}
+    settings = above.model_dump() | _defaults(*_NOT_FOR_SITES) | {"devices_per_round": "100%"}
     # An outage must not change a reproducible model, spend a budget early, or feed an optimizer
     # many rounds as one.
     if above.reproducible or above.privacy.epsilon or above.server_optimizer != "none":
@@ -99,11 +100,16 @@ def local_spec(above: JobSpec, devices: int, *, most_are_online: bool) -> JobSpe
         settings["deadline"] = max(above.deadline * DEADLINE_SHARE / above.local_rounds, 1)
     spec = validate(JobSpec, settings)
     if not _can_average(spec, devices):
-        settings = {k: v for k, v in settings.items() if k not in ("trim", "bad_devices")}
+        settings |= _defaults("trim", "bad_devices")
         spec = validate(JobSpec, settings | {"averaging": "median"})
     needs_more = spec.reproducible or spec.least_updates > 1
     is_one_enough = (most_are_online or spec.privacy.epsilon) and not needs_more
     return spec.model_copy(update={"quorum": 1}) if is_one_enough else spec
+
+
+def _defaults(*keys: str) -> dict[str, Any]:
+    """A key that is left out would be refused if the task has a parameter of that name."""
+    return {key: JobSpec.model_fields[key].get_default(call_default_factory=True) for key in keys}
 
 
 def _can_average(spec: JobSpec, devices: int) -> bool:
@@ -129,21 +135,22 @@ def as_seen_by_devices(work: Assignment, local_rounds: int, place: int) -> dict[
         "rounds_before": work.rounds_before * local_rounds,
         "turns": work.turns and work.turns * local_rounds,
         "run_began_at": work.run_began_at,
+        # A quarantined site is asked to score as in a training round, with a check of its labels.
+        "evaluation_samples": work.evaluation_samples,
+        "label_check_samples": work.label_check_samples,
     }
     return {key: value for key, value in seen.items() if value is not None}
 
 
-def goes_back(mirror: Mirror, work: Assignment, briefing: Briefing) -> bool:
+def goes_back(mirror: Mirror, briefing: Briefing) -> bool:
     """Whether the upstream has undone the model that the last series began from."""
-    return briefing.undone_before > mirror.work.round or work.round < mirror.work.round
+    return briefing.undone_before > mirror.round or briefing.round < mirror.round
 
 
-def carry(
-    spec: JobSpec, mirror: Mirror, latest: int, work: Assignment, briefing: Briefing
-) -> Carry | None:
-    """What the series that ended with the local round `latest` leaves over for new `work`."""
+def carry(spec: JobSpec, mirror: Mirror, latest: int, briefing: Briefing) -> Carry | None:
+    """What the series that ended with the local round `latest` leaves over for the next."""
     last, sent = mirror.work, mirror.sent_for(mirror.work.id)
-    if last.kind != "train" or spec.reproducible or goes_back(mirror, work, briefing):
+    if last.kind != "train" or spec.reproducible or goes_back(mirror, briefing):
         return None
     accepted = briefing.updates.start.accepted
     # A site that is back from a backup has forgotten an update, which took this work up.
@@ -153,11 +160,12 @@ def carry(
     # An acknowledgement may have been lost. And one that came may be all that is left to go by, as
     # the upstream forgets the updates of a site that has been revoked.
     is_in_model = sent and mirror.local_round_of(accepted) == sent.local_round
-    if sent and (is_in_model or (sent.acknowledged and work.round > last.round)):
-        since, rounds, missed = sent.model, latest - sent.local_round, work.round - last.round - 1
+    later = briefing.round - mirror.round
+    if sent and (is_in_model or (sent.acknowledged and later > 0)):
+        since, rounds, missed = sent.model, latest - sent.local_round, later - 1
         share = briefing.share
     else:
-        since, missed, share = last.model, work.round - last.round, 1
+        since, missed, share = last.model, later, 1
         rounds = mirror.carried + latest - mirror.first + 1
     if rounds <= 0 or since is None:
         return None

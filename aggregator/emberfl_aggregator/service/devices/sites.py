@@ -98,6 +98,7 @@ def brief(aggregator: Aggregator, name: str, assignment_id: str, layout: bool) -
         task_needs=job.task_needs,
         layout=dict(aggregator.models.layout(job.name, wanted)) if wanted else None,
         updates=job_updates.read(aggregator, name, job.name, start),
+        round=row.number,
         undone_before=max(turns, default=0),
         share=share,
         most_are_online=2 * sum(m.online for m in everyone) >= sum(m.devices for m in everyone),

@@ -29,6 +29,8 @@ def follow(aggregator: Aggregator, news: dict[str, JobNews | None]) -> None:
         if told is None or told.submitted_at != mirror.submitted_at:
             with suppress(ConflictError):  # Something of the site's own still rests on it.
                 delete(aggregator, job.name)
+        elif mirror.state == "cancelled":
+            continue  # An upstream that is back from a backup revives it with an assignment.
         elif told.state not in (mirror.state, "paused" if job.state == "paused" else None):
             _change(aggregator, job.name, mirror.state, told.state)
 
@@ -40,10 +42,9 @@ def delete(aggregator: Aggregator, name: str) -> None:
 
 
 def _change(aggregator: Aggregator, name: str, before: str, state: str) -> None:
-    with suppress(ConflictError):  # It is so already, or has ended here.
-        if state == "paused":
-            job_actions.pause(aggregator, ACTOR, name)
-        elif before == "paused":
+    """In this order, no cut leaves a pause that looks like the local operator's."""
+    if before == "paused":
+        with suppress(ConflictError):  # It is so already, or has ended here.
             job_actions.resume(aggregator, ACTOR, name)
     with aggregator.transaction() as tx:
         job = queries.job_named(tx.session, name)
@@ -53,3 +54,6 @@ def _change(aggregator: Aggregator, name: str, before: str, state: str) -> None:
             round_driver.stop(tx, job, "the upstream's run has ended")
             job.resting = tx.chores = True
         series.keep(job, series.mirror_of(job).model_copy(update={"state": state}))
+    if state == "paused":
+        with suppress(ConflictError):
+            job_actions.pause(aggregator, ACTOR, name)

@@ -50,7 +50,7 @@ def _make_way(aggregator: Aggregator, work: Assignment, briefing: Briefing) -> b
             return True
         row, mirror = queries.latest_round(tx.session, job.name), mirror_of(job)
         spec, goes_on = queries.spec_of(job), work.kind == mirror.work.kind == "train"
-        if not goes_on or spec.reproducible or mirrors.goes_back(mirror, work, briefing):
+        if not goes_on or spec.reproducible or mirrors.goes_back(mirror, briefing):
             round_driver.stop(tx, job, "the upstream has moved on")
         elif row.state == "open":
             at_work = queries.undecided_in(tx.session, job.name)
@@ -75,7 +75,7 @@ def begin(aggregator: Aggregator, work: Assignment, briefing: Briefing, above: J
         known, trained = session.get(JobRow, work.job), last_trained(session, work.job)
     before, start, carry = mirror_of(known) if known else None, work.model, None
     if before and trained:
-        carry = mirrors.carry(above, before, trained.number, work, briefing)
+        carry = mirrors.carry(above, before, trained.number, briefing)
         if carry and work.kind == "train":
             start = _caught_up(aggregator, before, str(trained.model), work, carry)
     if briefing.layout:
@@ -246,6 +246,7 @@ def _next_mirror(
     return Mirror(
         submitted_at=briefing.submitted_at,
         work=work.model_copy(update={"statistics": {}, "rival": None}),
+        round=briefing.round,
         first=first,
         carried=carry.rounds if carry and work.kind == "train" else 0,
         sent=[sent.model_copy(update={"model": None}) for sent in earlier],
@@ -261,7 +262,7 @@ def _earlier_round(
         return None
     accepted = briefing.updates.start.accepted
     own = before.local_round_of(accepted) if accepted and accepted.job == work.job else None
-    if mirrors.goes_back(before, work, briefing):
+    if mirrors.goes_back(before, briefing):
         return own or 0
     return own if work.kind == "evaluate" or work.recipe.reproducible else None
 

@@ -64,7 +64,9 @@ def read(aggregator: Aggregator) -> Standing:
         newest = select(JobRow.name).where(IS_FROM_ABOVE).order_by(col(JobRow.submitted_at).desc())
         jobs = sorted(session.exec(newest.limit(MOST_FOLLOWED)))
         paused = sorted(session.exec(newest.where(JobRow.state == "paused")))
-    dark = [task for task in tasks if not any(sites.members_of(d, now).online for d in by_task[task])]
+    dark = [
+        task for task in tasks if not any(sites.members_of(d, now).online for d in by_task[task])
+    ]
     codes = {task: _usual_code(task, offering) for task, offering in by_task.items()}
     lacking = {
         row.name: [d for d in by_task.get(row.task, ()) if not promotions.is_held(row, d.shelf)]
