@@ -272,11 +272,12 @@ def _start_from(tx: Transaction, job: JobRow, last: int, model: str, earlier: in
     row = tx.session.get(RoundRow, (job.name, last))
     if row is None:
         moments = ("opened_at", "watched_at", "deadline_at", "closed_at")
-        known: dict[str, Any] = dict.fromkeys(moments, tx.now) | {"deadline": 0}
+        known: dict[str, Any] = dict.fromkeys(moments, tx.now) | {"deadline": 0, "state": "dropped"}
         row = RoundRow(job=job.name, number=last, kind="initialize", cohort=1, quorum=1, **known)
         tx.session.add(row)
     if row.state != "closed":
-        row.state, row.reason = "closed", "the upstream made it"
+        driver.close(StoredJob(tx, job, row))
+        row.reason = "the upstream made it"
     job.restart_model = None
     if earlier is not None and earlier != last:
         runs.start_next_from(job, model, earlier)
