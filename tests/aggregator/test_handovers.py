@@ -67,6 +67,13 @@ def test_a_parcel_travels_when_it_is_asked_for_and_the_update_is_the_devices(ser
     assert helper_shown(server)["detail"] == "trains for weak"
 
 
+def test_a_helpers_checkpoints_are_planned_by_the_speed_of_that_work(pair):
+    weak, helper, work = pair
+    ok(weak.put(work, "handover", **HANDOVER))
+    plan = ok(helper.checkpoint(work, 1, b"sealed by the helper", step_seconds=1)).json()
+    assert "not measured" not in plan["reason"] and plan["miss_probability"] is not None
+
+
 def test_work_is_silent_when_its_helper_is_and_not_when_its_device_is(server, pair):
     weak, helper, work = pair
     ok(weak.put(work, "handover", **HANDOVER))

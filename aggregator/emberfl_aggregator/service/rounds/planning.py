@@ -102,7 +102,7 @@ def costs_of(job: JobRow, device: DeviceRow, participant: ParticipantRow) -> Cos
 
 def record_speed(tx: Transaction, assignment: AssignmentRow, device: DeviceRow) -> Costs:
     job = tx.session.get_one(JobRow, assignment.job)
-    participant = queries.participant_in(tx.session, job.name, device.name)
+    participant = queries.participant_in(tx.session, job.name, assignment.device)
     spec, costs = queries.spec_of(job), costs_of(job, device, participant)
     participant.work_seconds = candidates.seconds_to_finish(spec, costs, 0)
     assignment.work_left = candidates.seconds_to_finish(spec, costs, assignment.step)
