@@ -36,7 +36,6 @@ def test_a_fleet_that_is_cut_moves_few_bytes_and_ends_in_the_simulators_model(fl
     assert sorted(round_.bytes_up for round_ in rounds)[4] < size / 30
     assert not any(events(agent, "failed") for agent in agents.values())
 
-    fleet.client.delete_job("job")
     wait_for(lambda: not any(any(agent.home.glob("job-state/*")) for agent in agents.values()))
 
 
