@@ -1,10 +1,12 @@
 """Real agents build a job's first model from the seed, and download it only if theirs differs."""
 
+import itertools
+
 import pytest
 
-from emberfl_shared.job_spec import JobChange
+from emberfl_aggregator.decisions import selection
 from tests.support import first_models
-from tests.support.fleet import events
+from tests.support.fleet import events, wait_for
 
 HIDDEN = 2000
 SIZE = 4 * 21 * HIDDEN
@@ -40,11 +42,15 @@ def test_a_task_that_builds_another_model_each_time_trains_the_aggregators(fleet
 
 @pytest.mark.slow
 def test_a_newcomer_to_a_sparse_job_fetches_only_the_differences_since_the_seed(fleet):
-    fleet.add("a")
-    run(fleet, "job", compression="sparse", rounds=5, devices_per_round=1)
-    late = fleet.add("late")
-    fleet.agents[0].cut()
-    fleet.client.update_job("job", JobChange(rounds=6))
-    view = fleet.finish()
+    _, late = fleet.add("a"), fleet.add("late")
+    wait_for(lambda: [device.state for device in fleet.client.devices()] == ["idle"] * 2)
+    turns = [["a"]] * 6 + [["late"]]
+    seed = next(
+        seed
+        for seed in itertools.count()
+        if [selection.draw(["a", "late"], 1, seed, n) for n in range(7)] == turns
+    )
+    job = {"rounds": 6, "devices_per_round": 1, "reproducible": True, "seed": seed}
+    view = run(fleet, "job", compression="sparse", **job)
     assert view.rounds[-1].delivered == ["late"] and events(late, "seeded_built")
     assert 0 < view.rounds[-1].bytes_down < SIZE / 3
