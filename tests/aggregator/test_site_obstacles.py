@@ -4,12 +4,15 @@ import shutil
 
 import pytest
 
+from emberfl_agent.daemon.capabilities import CAN
 from emberfl_aggregator.decisions.sites import mirror
 from emberfl_aggregator.service.upstream import outcomes
 from emberfl_aggregator.store.tables import DeviceRow, ParticipantRow
 from emberfl_shared import codec
 from emberfl_shared.job_spec import JobSpec
+from emberfl_shared.wire.capabilities import Capabilities
 from tests.aggregator.test_sites import Fleet
+from tests.aggregator.test_statistics_rounds import describe, findings
 from tests.support.scripted import ok, weights
 from tests.support.scripted_site import ScriptedSite, work
 
@@ -211,6 +214,24 @@ def test_a_cancelled_job_goes_on_once_the_upstream_is_restored(fleet, tmp_path):
     centre.restart()
     fleet.round()
     assert list(2 * centre.model()["w"][:2]) == [2, 2]
+
+
+@pytest.mark.long
+def test_statistics_name_the_sites_devices_that_they_lack(fleet):
+    def answering(device):
+        if (assignment := device.assignment()) and device.name == "b":
+            return ok(device.put(assignment, "failure", error="report_withheld"))
+        return assignment and describe(device)
+
+    for device in fleet.site.devices:
+        device.capabilities = Capabilities(version="0.3.0", can=CAN)
+        device.check_in()
+    fleet.site.visit()
+    fleet.site.work = answering
+    ok(fleet.centre.submit(only="describe", devices_per_round=1))
+    fleet.round()
+    found = findings(fleet.centre)
+    assert (found["data"]["device_count"], list(found["missing"])) == (1, ["north/b"])
 
 
 def test_a_task_may_have_a_parameter_named_as_a_setting_that_stays_above():

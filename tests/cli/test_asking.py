@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tomli
 
-from emberfl_shared.statistics import counting, model_notes
+from emberfl_aggregator.store.tables import DeviceRow
+from emberfl_shared.statistics import counting, model_notes, pooling
 from emberfl_shared.tensors import safetensors_chunks, to_safetensors
 from tests.aggregator.test_statistics_rounds import describe, join
 from tests.support.fleet import wait_for
@@ -53,6 +54,24 @@ def test_a_job_is_written_from_the_fleet_and_its_names_stay_text(served, tmp_pat
         "classes": ["leak", "none"],
         "categories": {"mode": ['a "b"', "c"]},
     }
+
+
+def test_a_site_takes_one_seat_in_a_job_that_is_written_from_the_fleet(served, tmp_path):
+    def for_three(site):
+        fault, temp = map(counting.ColumnCounter, ("fault", "temp"))
+        fault.add_labels(Counter(leak=10, none=30))
+        temp.add_numbers(np.tile([19.0, 21.0], 20))
+        total = pooling.add([counting.report(40, [fault, temp], 10)] * 3)
+        share = {"devices": 3, "missing": ["pump"], "missing_count": 1}
+        report = total.model_dump() | {"surveys": 3}
+        ok(site.put(site.assignment(), "result", report=report, devices=3, site=share))
+
+    join(served, "farm", task="table")
+    with served.aggregator.transaction() as tx:
+        tx.session.get(DeviceRow, "farm").site = {"devices": 4, "online": 3}
+    init = ("job", "init", job := tmp_path / "job.toml", "--task", "table", "--from-fleet")
+    assert "farm/pump" in answered(served, for_three, *init)
+    assert tomli.loads(job.read_text())["devices_per_round"] == 1
 
 
 def test_a_file_that_lacks_a_tensor_is_not_scored(served, tmp_path):

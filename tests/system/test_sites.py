@@ -103,7 +103,8 @@ def test_statistics_are_pooled_and_a_small_device_withholds_its_own(centre):
     source = Path(__file__).parents[1] / "support/described.py"
     centre.site("farm", {"a": 200, "b": 120, "tiny": 9}, f"{source}:Described")
     data = partial(command, centre, "data", "described")
-    assert data("--json")["samples"] == 320
+    found = data("--json")
+    assert (found["samples"], found["missing"]) == (320, ["farm/tiny"])
     assert "it is a site" in data("--secure", status=1)
     centre.submit(task="described", statistics=True, devices_per_round=1)
     centre.finish()

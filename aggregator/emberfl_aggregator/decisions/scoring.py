@@ -17,6 +17,7 @@ from emberfl_shared.views.scores import (
 )
 from emberfl_shared.wire.confusion import MAX_COUNT, Confusion
 from emberfl_shared.wire.evaluation import MAX_METRICS, PREDICTIONS, REASONS, Evaluation
+from emberfl_shared.wire.protocol import Result
 
 MAX_NAMES = 2 * MAX_METRICS  # Devices need not report the same ones.
 NAMED_DEVICES = 3
@@ -54,7 +55,7 @@ def score(number: int, evaluations: Mapping[str, Evaluation], fleet: Iterable[st
     lacking = [name for name in names if name not in metrics and not (kind and name == PREDICTIONS)]
     metric, ranked = _ranked(own)
     confusion = pooling.pool_confusion(summed.values()) if kind == "classes" and is_whole else []
-    missing, missing_count = unscored(reports, fleet)
+    missing, missing_count = unheard(reports, fleet)
     return Scores(
         round=number,
         samples=sum(report.samples for report in reports.values()),
@@ -79,10 +80,12 @@ def score(number: int, evaluations: Mapping[str, Evaluation], fleet: Iterable[st
     )
 
 
-def unscored(evaluations: Mapping[str, Evaluation], fleet: Iterable[str]) -> tuple[list[str], int]:
+def unheard(
+    answers: Mapping[str, Evaluation | Result], fleet: Iterable[str]
+) -> tuple[list[str], int]:
     """Names, and how many there are. A site's device goes by `SITE/DEVICE`."""
-    own = set(fleet) - evaluations.keys()
-    sites = {name: e.site for name, e in evaluations.items() if e.site}
+    own = set(fleet) - answers.keys()
+    sites = {name: e.site for name, e in answers.items() if e.site}
     below = (f"{name}/{device}" for name, site in sites.items() for device in site.missing)
     return sorted([*own, *below]), len(own) + sum(site.missing_count for site in sites.values())
 

@@ -22,6 +22,7 @@ from emberfl_shared.wire.conditions import Concerns, Processor
 from emberfl_shared.wire.confusion import Confusion
 from emberfl_shared.wire.data_trouble import DataTrouble
 from emberfl_shared.wire.evaluation import Evaluation as Evaluation
+from emberfl_shared.wire.evaluation import SiteShare
 from emberfl_shared.wire.job_updates import AcceptedUpdate
 from emberfl_shared.wire.layout import MAX_TENSORS, TensorSpec
 from emberfl_shared.wire.masking import Envelope, PublicKey, Terms
@@ -315,6 +316,7 @@ class Result(Message):
     step_seconds: Amount | None = None
     concerns: Concerns = Concerns()
     report: DataReport | None = None  # of `describe`
+    site: SiteShare | None = None  # the devices that a site's report rests on
     spent: Spent | None = None  # under epsilon
     envelope: Envelope | None = None  # under secure aggregation
     # Sent by `initialize` alone.

@@ -20,6 +20,7 @@ from emberfl_shared.wire.evaluation import (
     bin_depth,
     pool_errors,
 )
+from emberfl_shared.wire.protocol import Result
 
 
 def pool(evaluations: Mapping[str, Evaluation], fleet: Collection[str]) -> Evaluation | None:
@@ -27,17 +28,12 @@ def pool(evaluations: Mapping[str, Evaluation], fleet: Collection[str]) -> Evalu
     if not evaluations:
         return None
     parts = [evaluations[name] for name in sorted(evaluations)]
-    missing, missing_count = scoring.unscored(evaluations, fleet)
     withheld = {name: why for part in parts for name, why in part.withheld.items()}
     plain: dict[str, Any] = {
         "samples": sum(part.samples for part in parts),
         "metrics": scoring.means(parts, {n for n, why in withheld.items() if why == "no_mean"}),
         "withheld": dict(list(withheld.items())[: 2 * MAX_METRICS - 1]),
-        "site": SiteShare(
-            devices=sum(part.devices for part in parts),
-            missing=missing[:MOST_NAMED],
-            missing_count=missing_count,
-        ),
+        "site": share(evaluations, fleet),
     }
     confusion = pooling.pool_confusion(parts) if all(p.confusion for p in parts) else None
     if confusion and len(confusion) > MAX_CELLS:
@@ -53,6 +49,12 @@ def pool(evaluations: Mapping[str, Evaluation], fleet: Collection[str]) -> Evalu
         )
     except ValidationError:
         return _without_sums(plain, "not_finite")
+
+
+def share(answers: Mapping[str, Evaluation | Result], fleet: Collection[str]) -> SiteShare:
+    missing, count = scoring.unheard(answers, fleet)
+    devices = sum(answer.devices for answer in answers.values())
+    return SiteShare(devices=devices, missing=missing[:MOST_NAMED], missing_count=count)
 
 
 def pool_checks(checks: Iterable[Confusion | None]) -> Confusion | None:

@@ -14,7 +14,7 @@ from emberfl_shared.views.findings import Findings, FleetData
 from emberfl_shared.views.scores import MAX_DEVICES
 
 _NOTHING_TO_SCORE = "it has no validation data, no trained local tensors, or no budget left"
-_BELOW = "its site has no score from it"
+_BELOW = "its site has no answer from it; `emberfl fleet` there says why"
 
 
 def show(aggregator: Aggregator, name: str) -> Findings:
@@ -99,4 +99,6 @@ def _missing(session: Session, job: JobRow, row: RoundRow, now: float) -> dict[s
             or left_out.why_away(device, now)
             or ("it did not answer in time" if name in asked else reasons[name])
         )
-    return reasons
+    shares = ((a.device, (a.result or {}).get("site") or {}) for a in work)
+    below = (f"{site}/{name}" for site, share in shares for name in share.get("missing", ()))
+    return reasons | dict.fromkeys(below, _BELOW)

@@ -118,8 +118,9 @@ def _as_believed(session: Session, device: str, result: Result) -> Result:
     """Only a site speaks for several devices."""
     scores = {"evaluation": result.evaluation, "rival": result.rival}
     own = {key: e.model_copy(update={"site": None}) for key, e in scores.items() if e and e.site}
-    if (own or result.devices > 1) and session.get_one(DeviceRow, device).site is None:
-        return result.model_copy(update={"devices": 1, **own})
+    is_for_several = own or result.site or result.devices > 1
+    if is_for_several and session.get_one(DeviceRow, device).site is None:
+        return result.model_copy(update={"devices": 1, "site": None, **own})
     return result
 
 

@@ -68,10 +68,11 @@ def hand_in(aggregator: Aggregator, name: str, file: BinaryIO) -> Result | Failu
             file.writelines(codec.encode(aggregator.models.read(name, str(job.initial)), {}))
             return next(iter(results.values())).model_copy(update={"sha256": _hash_of(file)})
         if first.kind == "describe":
-            if not (reports := [r.report for r in results.values() if r.report]):
+            if not (told := {device: r for device, r in results.items() if r.report}):
                 return _common_failure(queries.assignments_in(session, first))
-            total = pooling.add(reports)
-            return Result(report=total, devices=total.devices)
+            total = pooling.add(r.report for r in told.values() if r.report)
+            share = pooled_scores.share(told, session.exec(queries.eligible_for(job)).all())
+            return Result(report=total, devices=total.devices, site=share)
         scored = _scores(session, job, mirror, first, counted)
         if first.kind == "evaluate":
             return scored if results else _common_failure(queries.assignments_in(session, first))
