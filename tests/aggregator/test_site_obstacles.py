@@ -6,7 +6,7 @@ import pytest
 
 from emberfl_agent.daemon.capabilities import CAN
 from emberfl_aggregator.decisions.sites import mirror
-from emberfl_aggregator.service.upstream import outcomes
+from emberfl_aggregator.service.upstream import course
 from emberfl_aggregator.store.tables import DeviceRow, ParticipantRow
 from emberfl_shared import codec
 from emberfl_shared.job_spec import JobSpec
@@ -68,7 +68,7 @@ def test_the_upstream_waits_for_as_long_as_the_site_does_for_a_slow_device(tmp_p
     for seconds in range(0, 660, 20):  # One step of one device does not show in the site's.
         slow.check_in(progress={"assignment": slow.assignment().id, "step": seconds // 400})
         site.wait(20)
-        beat["progress"] = outcomes.look(site.aggregator, "job").progress.model_dump()
+        beat["progress"] = course.look(site.aggregator, "job").progress.model_dump()
         headers = {"authorization": f"Bearer {site.credential}"}
         ok(centre.http.post("/device/check-in", json=beat, headers=headers))
         centre.wait(20)

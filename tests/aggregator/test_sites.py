@@ -179,6 +179,7 @@ def test_the_job_at_the_site_is_paused_ended_and_deleted_with_the_upstreams(flee
     fleet.start(rounds=3)
     fleet.round()
     assert "waiting for the upstream" in fleet.site.job()["reason"]
+    assert "it is a site" in fleet.centre.fleet()["north"]["interval_reason"]
     refused = fleet.site.call("PATCH", "/jobs/job", json={"rounds": 9})
     assert refused.status_code == 409 and "is the upstream's" in refused.text
     for action, state in (("pause", "paused"), ("resume", "running"), ("cancel", "cancelled")):

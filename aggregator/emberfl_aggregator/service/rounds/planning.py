@@ -115,6 +115,8 @@ def replan(tx: Transaction, assignment: AssignmentRow, device: DeviceRow) -> Pla
     costs = record_speed(tx, assignment, device)
     steps = (assignment.step, assignment.saved_step, assignment.checkpoint_step)
     made = plan_for(spec, row, costs, fault_history.risk_of(tx, device), steps, tx.now)
+    if device.site is not None:
+        made = Plan(interval=None, reason="it is a site, which keeps its devices' checkpoints")
     assignment.plan = made.model_dump()
     return made
 

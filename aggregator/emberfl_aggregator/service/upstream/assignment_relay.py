@@ -7,7 +7,7 @@ from http import HTTPStatus
 from emberfl_aggregator.decisions.sites.mirror import Mirror
 from emberfl_aggregator.service.context import Aggregator
 from emberfl_aggregator.service.refusals import ConflictError
-from emberfl_aggregator.service.upstream import arrivals, following, outcomes, series
+from emberfl_aggregator.service.upstream import arrivals, course, following, outcomes, series
 from emberfl_aggregator.service.upstream.context import Site
 from emberfl_aggregator.store.models import model_key
 from emberfl_aggregator.store.tables import JobRow
@@ -62,7 +62,7 @@ class AssignmentRelay:
         if job and not (mirror and mirror.submitted_at == briefing.submitted_at):
             await self._replace(job)
             return await self._begin()
-        return await site.call(outcomes.obstacle, work.job) or await self._open(briefing, mirror)
+        return await site.call(course.obstacle, work.job) or await self._open(briefing, mirror)
 
     async def _open(self, briefing: Briefing, mirror: Mirror | None) -> Failure | None:
         site, work = self._site, self.work
@@ -79,7 +79,7 @@ class AssignmentRelay:
                     await self._fetch(files, f"model-{place}", sha256, base)
                 if await site.call(series.begin, work, briefing, above):
                     return None
-                if failure := await site.call(outcomes.obstacle, work.job):
+                if failure := await site.call(course.obstacle, work.job):
                     return failure
                 await site.next_tick()
 
@@ -109,10 +109,10 @@ class AssignmentRelay:
 
     async def _await_rounds(self) -> Failure | None:
         while True:
-            course = await self._site.call(outcomes.look, self.work.job)
-            self.progress = course.progress
-            if course.is_done or course.failure:
-                return course.failure
+            now = await self._site.call(course.look, self.work.job)
+            self.progress = now.progress
+            if now.is_done or now.failure:
+                return now.failure
             await self._site.next_tick()
 
     async def _deliver(self) -> Failure | None:
