@@ -56,6 +56,29 @@ def test_rounds_that_ran_while_a_download_was_cut_all_count(tmp_path):
     assert fleet.counted() == [4, 4, 2]
 
 
+@pytest.mark.parametrize(
+    ("away", "then", "counted"),
+    [
+        ("north", "returns", [1, 1, 1]),
+        pytest.param("north", "is drained", [0, 0, 3], marks=pytest.mark.long),
+        pytest.param("c", None, [1.5, 1.5, 0], marks=pytest.mark.long),
+    ],
+)
+def test_the_default_quorum_counts_a_sites_devices(tmp_path, away, then, counted):
+    fleet = Fleet(tmp_path)
+    fleet.start(devices_per_round=10, deadline=8)
+    fleet.site.visit() if away == "c" else work(fleet.plain[0])
+    fleet.centre.wait(48)
+    if away == "north":
+        assert "quorum 2; waiting for north to come back" in fleet.centre.job()["reason"]
+    if then == "is drained":
+        ok(fleet.centre.call("POST", "/devices/north/drain"))
+    if then == "returns":
+        fleet.site.visit()
+    fleet.centre.settle()
+    assert fleet.counted() == counted
+
+
 @pytest.mark.long
 def test_the_upstream_waits_for_as_long_as_the_site_does_for_a_slow_device(tmp_path):
     fleet = Fleet(tmp_path)

@@ -56,7 +56,7 @@ def test_a_job_is_written_from_the_fleet_and_its_names_stay_text(served, tmp_pat
     }
 
 
-def test_a_site_takes_one_seat_in_a_job_that_is_written_from_the_fleet(served, tmp_path):
+def test_a_job_that_is_written_from_the_fleet_counts_all_of_a_sites_devices(served, tmp_path):
     def for_three(site):
         fault, temp = map(counting.ColumnCounter, ("fault", "temp"))
         fault.add_labels(Counter(leak=10, none=30))
@@ -71,7 +71,7 @@ def test_a_site_takes_one_seat_in_a_job_that_is_written_from_the_fleet(served, t
         tx.session.get(DeviceRow, "farm").site = {"devices": 4, "online": 3}
     init = ("job", "init", job := tmp_path / "job.toml", "--task", "table", "--from-fleet")
     assert "farm/pump" in answered(served, for_three, *init)
-    assert tomli.loads(job.read_text())["devices_per_round"] == 1
+    assert tomli.loads(job.read_text())["devices_per_round"] == 4  # for the quorum
 
 
 def test_a_file_that_lacks_a_tensor_is_not_scored(served, tmp_path):

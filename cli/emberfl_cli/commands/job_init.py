@@ -65,10 +65,7 @@ def init(
         columns = {key: value for key, value in found.data.columns.items() if key not in dropped}
         params = fleet_params.completed(task, params, columns)
         remarks = _left_out(columns, params) if task == "table" else []
-        # A site takes one seat, however many devices it has.
-        absent = found.missing_count - sum("/" in name for name in found.missing)
-        seats = (len(found.data.devices) or found.data.device_count) + absent
-        devices = max(min(seats, 10), spec.least_updates)
+        devices = max(min(found.data.device_count + found.missing_count, 10), spec.least_updates)
         job |= BUILT_IN[task] | {"rounds": 20, "devices_per_round": devices, "params": params}
         spec = validate(JobSpec, job)
         shown = {"params": params, "withheld": found.data.withheld, **findings.absences(found)}

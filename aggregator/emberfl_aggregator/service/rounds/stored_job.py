@@ -11,6 +11,7 @@ from emberfl_aggregator.decisions import rounds, stand_ins, waiting
 from emberfl_aggregator.decisions.kinds import KINDS
 from emberfl_aggregator.decisions.kinds.base import Kind
 from emberfl_aggregator.decisions.orchestration import driver
+from emberfl_aggregator.decisions.sites.quorum import with_sites
 from emberfl_aggregator.service import queries
 from emberfl_aggregator.service.context import Transaction
 from emberfl_aggregator.service.models import gate
@@ -25,7 +26,7 @@ from emberfl_aggregator.service.rounds import (
     runs,
 )
 from emberfl_aggregator.service.rounds.stored_fleet import StoredFleet
-from emberfl_aggregator.store.tables import AssignmentRow, JobRow, RoundRow
+from emberfl_aggregator.store.tables import AssignmentRow, DeviceRow, JobRow, RoundRow
 from emberfl_shared.job_spec import JobSpec
 
 
@@ -111,6 +112,10 @@ class StoredJob:
         late = select(AssignmentRow.device).where(
             of_job, AssignmentRow.counted_in == row.number, AssignmentRow.round != row.number
         )
+        came_late = frozenset(session.exec(late))
+        if KINDS[row.kind].trains:
+            counted = came_late.union(name for name in places if places[name] == "delivered")
+            row.quorum = with_sites(self.spec, row.cohort, row.quorum, counted, self._sizes)
         return rounds.Round(
             rounds.Rules(
                 row.cohort, row.quorum, row.deadline, row.spares, row.close_at, row.second_call
@@ -118,10 +123,15 @@ class StoredJob:
             row.deadline_at,
             places,
             doubted=frozenset(filter(doubts.get, doubts)),
-            late=frozenset(session.exec(late)),
+            late=came_late,
             awaited=tuple(rounds.Wait(*wait) for wait in row.awaited),
             overtime=row.overtime,
         )
+
+    def _sizes(self) -> dict[str, int]:
+        usable = queries.usable_by(self._job).add_columns(col(DeviceRow.site))
+        found = self._tx.session.connection().execute(usable)
+        return {name: (site or {}).get("devices", 1) for name, site in found}
 
     def save(self, state: rounds.Round) -> None:
         row, tx = self.round, self._tx
