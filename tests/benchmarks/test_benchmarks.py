@@ -106,6 +106,20 @@ def test_bad_network(tmp_path):
     assert "Same models: True" in in_own_process(line, tmp_path)
 
 
+def test_forecasts(run, monkeypatch, tmp_path):
+    from benchmarks import forecasts
+
+    monkeypatch.setattr(forecasts, "FLEETS", {})
+    monkeypatch.setattr(forecasts, "COHORTS", {100: 1})
+    monkeypatch.setattr(forecasts, "SPANS", ((1, 1), (2, 4)))
+    printed = run(f"forecasts --traces {tmp_path}")
+    first, later = printed.splitlines()[-1].strip("| ").split(" | ")[2:]
+    shown, _, figures = later.partition(": ")
+    predicted, missed = map(int, figures.split(", "))
+    assert (first, shown) == ("withheld", "100%")
+    assert missed > 20 and predicted == pytest.approx(missed, abs=8)
+
+
 def test_cli(run):
     assert "`round show keywords`" in run("cli --devices 20 --rounds 2 --repeats 1")
 

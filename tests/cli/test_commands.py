@@ -56,8 +56,7 @@ def test_a_job_from_submission_to_export(fleet, tmp_path):
         (1, ["pi-1"], []),
         (2, ["pi-1"], []),
     ]
-    assert all(r["seconds"] and r["bytes_up"] for r in job["rounds"])
-    assert [bool(r["bytes_down"]) for r in job["rounds"]] == [False, True]  # The seed gives one.
+    assert all(r["seconds"] and r["bytes_up"] and r["bytes_down"] for r in job["rounds"])
     [device] = json.loads(emberfl("fleet", "--json"))
     assert device.keys() >= {
         "name",

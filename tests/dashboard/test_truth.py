@@ -47,6 +47,10 @@ def play_round(server, devices, value, accuracy):
 
 def test_a_killed_device_is_not_working_and_has_no_risk_of_being_late(server, operator):
     alive, killed = server.join("alive", "killed")
+    server.now += 3600  # A fleet with no record is shown no risk.
+    killed.telemetry = {"working_seconds": 3600}
+    for device in (alive, killed):
+        device.check_in()
     server.start()
     report(killed, 10)
     assert "Risk of being late" in operator.read("devices/killed").text

@@ -3,6 +3,7 @@
     python -m tests.proof.make_fixture
 
 Run it once for each release, and keep the earlier files. The keys in it were made for it alone.
+Its job is held to the digest of tests/support/tasks.py, so that file must not change.
 """
 
 import io

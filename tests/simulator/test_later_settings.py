@@ -63,9 +63,12 @@ def test_a_frozen_base_is_fetched_once_by_those_that_cannot_build_it():
 
 @pytest.mark.slow
 def test_a_base_from_initial_weights_is_measured(train, tmp_path):
-    weights = tmp_path / "base.safetensors"
-    weights.write_bytes(to_safetensors({"1.bias": np.ones(2, np.float32)}))
-    built, given = train(NORMED, steps=1), train(NORMED, steps=1, initial_weights=str(weights))
+    def starting_with(name, size):
+        weights = tmp_path / f"{name}.safetensors"
+        weights.write_bytes(to_safetensors({name: np.ones(size, np.float32)}))
+        return train(NORMED, steps=1, initial_weights=str(weights))
+
+    built, given = starting_with("2.bias", 3), starting_with("1.bias", 2)
     assert given.cost.bytes_down - built.cost.bytes_down == pytest.approx(
         4 * 16 * WHOLE_MODEL_RATIO
     )

@@ -3,7 +3,17 @@
 import torch
 from torch import nn
 
+from tests.support import tasks
 from tests.support.tasks import CLASSES, Tiny
+
+
+class Awkward(tasks.Awkward):
+    def loss(self, model, batch):
+        """Its noise is added on the CPU."""
+        features, labels = batch
+        moving = model.register_forward_pre_hook(lambda _, given: given[0].to(self.device))
+        with moving:
+            return super().loss(model, (features.cpu(), labels))
 
 
 class _Sequence(nn.Module):

@@ -8,7 +8,6 @@ import os
 import random
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -63,15 +62,6 @@ class Tiny(Task):
         return {"accuracy": (model(features).argmax(1) == labels).float().mean()}
 
 
-def pass_gate(gate):
-    """While that folder exists, each passage takes one of its files, or waits."""
-    while gate.exists():
-        for ticket in gate.glob("*"):
-            return ticket.unlink()
-        time.sleep(0.05)
-    return None
-
-
 class AwkwardModel(nn.Module):
     def __init__(self):
         super().__init__()
@@ -109,9 +99,7 @@ class Awkward(Tiny):
     def loss(self, model, batch):
         features, labels = batch
         self.batches_seen += 1
-        if self.batches_seen == 31 and (gate := os.getenv("TASK_GATE")):
-            pass_gate(Path(gate))
-        noise = torch.from_numpy(np.random.normal(0, 0.05, features.shape)).to(features)
+        noise = torch.from_numpy(np.random.normal(0, 0.05, features.shape)).float()
         features = (features + noise) * random.uniform(0.9, 1.1)
         return super().loss(model, (features, labels)) * (1 + 1 / self.batches_seen)
 

@@ -1,6 +1,5 @@
 """Stands where the daemon does, and drives the trainer in this process or as a real child."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -15,7 +14,6 @@ from emberfl_agent.trainer.serving import answer
 from emberfl_agent.trainer_messages import (
     REPORTS,
     Finished,
-    Placed,
     Saved,
     Started,
     TaskSource,
@@ -45,8 +43,7 @@ def run(work, on_report=lambda report, control: None):
     reports, control = [], Control(work.assignment.plan)
 
     def send(report):
-        if not isinstance(report, Placed) or work.accelerator != "cuda":
-            reports.append(report)
+        reports.append(report)
         on_report(report, control)
 
     reports.append(answer((work, control), send))
@@ -130,7 +127,6 @@ class Job:
             sealing_secret="ab" * 32,
             packed=packed,
             threads=1,
-            accelerator=os.getenv("EMBERFL_TEST_ACCELERATOR", "cpu"),
             ledger=self.spool.path.with_name("ledger"),
         )
 

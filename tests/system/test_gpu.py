@@ -29,7 +29,7 @@ def faults(tmp_path, task, on, **settings):
 @pytest.mark.parametrize(
     "task",
     [
-        "tasks:Awkward",
+        "gpu_tasks:Awkward",
         "tasks:FrozenBackbone",
         "personal:Personal",
         "gpu_tasks:Recurrent",
@@ -47,7 +47,7 @@ def test_an_operation_that_does_not_repeat_still_trains_there_and_says_so(tmp_pa
 
 
 def test_a_reproducible_job_keeps_its_bytes_through_kills(fleet):
-    agents = [fleet.add(name, "Awkward") for name in ("one", "two")]
+    agents = [fleet.add(name, source("gpu_tasks:Awkward")) for name in ("one", "two")]
     settings = {"task": "awkward", "rounds": 2, "steps": 40, "reproducible": True}
     settings["params"] = {"step_seconds": 0.05}
     fleet.submit("unbroken", **settings)

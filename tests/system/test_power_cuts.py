@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.support import tasks
+from tests.support import gated, tasks
 from tests.support.fleet import Fleet, events, wait_for
 from tests.support.samples import write_samples
 
@@ -59,7 +59,8 @@ def final_hash(view):
 def test_every_kind_of_cut_leaves_the_model_bit_for_bit_the_same(fleet, tmp_path):
     """BatchNorm, dropout, tied weights, bf16, Adam and a scheduler, cut in the second epoch."""
     gates = {name: tmp_path / "gates" / name for name in "abc"}
-    agents = [fleet.add(n, "Awkward", environment={"TASK_GATE": str(g)}) for n, g in gates.items()]
+    task = f"{gated.__file__}:Gated"
+    agents = [fleet.add(n, task, environment={"TASK_GATE": str(g)}) for n, g in gates.items()]
     fleet.submit("unbroken", **AWKWARD)
     unbroken = fleet.finish("unbroken")
 

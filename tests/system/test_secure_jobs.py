@@ -44,7 +44,10 @@ def uploads_in(state):
     found = defaultdict(bytes)
     with closing(sqlite3.connect(state / DATABASE_FILE)) as database:
         for device, is_checkpoint, key in database.execute(query):
-            found[device, bool(is_checkpoint)] += (state / "blobs" / key).read_bytes()
+            if (
+                blob := state / "blobs" / key
+            ).exists():  # A backup leaves out those that are spent.
+                found[device, bool(is_checkpoint)] += blob.read_bytes()
     return found
 
 

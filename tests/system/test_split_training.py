@@ -87,11 +87,14 @@ def test_a_helper_trains_for_two_devices_through_kills_of_either_side(tmp_path):
         box.cut()
         remainders = box.home.glob("job-state/.helped/*/cut/steps-*")
         assert {path.parts[-3] for path in remainders} == {"a", "b"}
-        shutil.rmtree(box.home / "spool/parcels/a")
+        # Lost parcels cost the work under way its exact checkpoint, so the other device's go.
+        busy = events(box, "saved", job="cut")[-1]["message"]
+        kept, lost = (a, b) if ", for a" in busy else (b, a)
+        shutil.rmtree(box.home / "spool/parcels" / lost.name)
         box.start()
         assert models(fleet.finish("cut")) == models(calm)
-        assert len(events(b, "parcel_sent", job="cut")) == 2
-        assert len(events(a, "parcel_sent", job="cut")) >= 4
+        assert len(events(lost, "parcel_sent", job="cut")) >= 4
+        assert len(events(kept, "parcel_sent", job="cut")) <= 2 + (kept is a)  # through its cut
         wait_for(lambda: not any(map(parcels_of, fleet.agents)))
         assert not list(box.home.glob("job-state/.helped/*/*"))
 
