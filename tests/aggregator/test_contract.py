@@ -102,6 +102,9 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatc
         served.settle()
         ok(served.call("GET", f"/jobs/{name}"))
         served.call("POST", f"/jobs/{name}/cancel")
+        # A call may have enrolled a peer, for which the next world's rounds would wait.
+        for device in served.fleet():
+            served.call("POST", f"/devices/{device}/drain")
 
     with closing(Served(tmp_path)) as served:
         served.aggregator.heartbeats = Heartbeats(heartbeat=0.001)  # so that no check-in is held
