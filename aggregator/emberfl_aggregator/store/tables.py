@@ -105,9 +105,7 @@ class DeviceRow(SQLModel, table=True):
     helper: str | None = Field(default=None, index=True)  # that its owner has named
     helps: list[str] = Field(default_factory=list, sa_type=JSON)  # whom its owner has admitted
     site: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its report, if it is a site
-    peer: dict[str, Any] | None = Field(
-        default=None, sa_type=JSON(none_as_null=True)
-    )  # if an equal
+    peer: dict[str, Any] | None = Field(default=None, sa_type=JSON(none_as_null=True))  # likewise
 
 
 class FleetRow(SQLModel, table=True):
@@ -203,9 +201,7 @@ class JobRow(SQLModel, table=True):
     predates_thinning: bool = False
     spent: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its rounds' totals
     deleted: bool = False  # It is hidden, and its rows and blobs are on their way out.
-    gate: dict[str, Any] | None = Field(
-        default=None, sa_type=JSON
-    )  # from a gated evaluation to the next run
+    gate: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # from scoring to the next run
     seeded: list[str] = Field(default_factory=list, sa_type=JSON)  # models that the seed alone made
     upstream: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # if it runs one from above
     peering: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # models to and from peers
@@ -295,9 +291,7 @@ class ParticipantRow(SQLModel, table=True):
     loss: float | None = None
     standing: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
     barred: bool = False  # `standing` says that it is quarantined.
-    steps: int | None = Field(
-        default=None, sa_type=BigInteger
-    )  # in a round, if the job is in epochs
+    steps: int | None = Field(default=None, sa_type=BigInteger)  # in a round, with `epochs`
     budget_spent: bool = False
     thinned_updates: list[Any] = Field(default_factory=list, sa_type=JSON)  # that a model rests on
 
@@ -399,13 +393,9 @@ class AssignmentRow(SQLModel, table=True):
     start: str | None = None  # of the device's latest start of training
     rescued_steps: int = _large()
     redone_steps: int = _large()
-    marks: list[Any] = Field(
-        default_factory=list, sa_type=JSON
-    )  # what happened, when, at which step
+    marks: list[Any] = Field(default_factory=list, sa_type=JSON)  # what, when, at which step
     steps: int | None = Field(default=None, sa_type=BigInteger)  # in all, if the job is in epochs
-    lacks_base: bool = (
-        False  # Its device was asked for the frozen tensors, and could not send them.
-    )
+    lacks_base: bool = False  # Its device was asked for the frozen tensors, and cannot send them.
     turns: int | None = None  # that its noise is planned for, under epsilon
     helper: str | None = None  # while that device has it in hand
     handover: dict[str, Any] | None = Field(default=None, sa_type=JSON)
