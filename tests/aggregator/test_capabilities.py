@@ -201,12 +201,14 @@ def test_a_downgrade_leaves_ordinary_work_in_place(server):
 
 def test_a_device_that_has_never_run_is_asked_but_gets_no_work_that_it_cannot_do(server):
     (able,) = fleet_of(server, CURRENT)
+    ok(server.submit(devices_per_round="100%", **DECIMAL))
     late = ScriptedDevice(server, "b", "table")
     ok(late.enrol(server.token().secret))
-    ok(server.submit(**DECIMAL))
-    assert server.job()["current"]["working"] == ["b"]
+    ok(able.initialize(weights(), {}))
+    server.settle()
+    assert server.job()["current"]["working"] == ["a", "b"]
     assert late.assignment() is None
-    assert able.assignment().kind == "initialize"
+    assert able.assignment().kind == "train"
     assert server.job()["unable"] == {"b": UPGRADE}
 
 

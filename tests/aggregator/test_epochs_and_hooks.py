@@ -4,7 +4,7 @@ import pytest
 
 from emberfl_agent.daemon.capabilities import CAN
 from emberfl_shared.wire.capabilities import LASTING_STORAGE, Capabilities
-from tests.support.scripted import ok, weights
+from tests.support.scripted import ScriptedDevice, ok, weights
 
 CODE = {"version": "1", "digest": "aaaa"}
 
@@ -20,6 +20,7 @@ def initialize(server):
     told, first.code = first.code, CODE  # Its needs are no part of a result.
     ok(first.initialize(weights(), {}))
     first.code = told
+    first.check_in()
     server.settle()
     return first
 
@@ -55,11 +56,12 @@ def test_an_open_round_keeps_the_rounds_that_were_planned(server):
     assert device.assignment().rounds == 9
 
 
+@pytest.mark.parametrize("code", [CODE, None], ids=["0.2.0", "0.1.0"])
 @pytest.mark.parametrize("settings", [{}, {"reproducible": True, "devices_per_round": 1}])
-def test_older_agents_with_the_same_code_get_no_task_with_a_new_hook(server, settings):
+def test_older_agents_get_no_task_with_a_new_hook(server, settings, code):
     *older, new = server.join("a", "b", "c")
     for device in older:
-        device.code = CODE
+        device.code = code
         device.check_in()
     upgrade(new, "task.sample_weights")
     ok(server.submit(**settings))
@@ -68,6 +70,46 @@ def test_older_agents_with_the_same_code_get_no_task_with_a_new_hook(server, set
     ok(new.deliver(weights(1)))
     server.settle()
     assert server.job()["state"] == "finished"
+
+
+@pytest.mark.parametrize("code", [CODE, None], ids=["0.2.0", "0.1.0"])
+def test_older_agents_get_none_while_the_upgraded_one_is_off(server, code):
+    old, new = server.join("a", "b")
+    old.code = code
+    upgrade(new, "task.local_tensors")
+    server.wait(200, alive=[old])
+    ok(server.submit())
+    server.wait(200, alive=[old])
+    assert not old.assignment()
+    assert initialize(server) is new
+
+
+def test_the_first_model_waits_for_a_device_that_has_only_just_joined(server):
+    (old,) = server.join("a")
+    server.devices.append(new := ScriptedDevice(server, "b", "task"))
+    ok(new.enrol(server.token().secret))
+    ok(server.submit())
+    assert not old.assignment()
+    upgrade(new, "task.local_tensors")
+    assert initialize(server) is new and not old.assignment()
+
+
+def test_one_that_joins_and_never_starts_does_not_stop_the_job(server):
+    (device,) = server.join("a")
+    ok(ScriptedDevice(server, "b", "task").enrol(server.token().secret))
+    ok(server.submit(devices_per_round=1))
+    server.wait(40, alive=[device])
+    assert device.assignment().kind == "initialize"
+
+
+def test_a_job_has_the_needs_of_the_code_that_made_its_first_model(server):
+    first, other = server.join("a", "b")
+    ok(server.submit())
+    if not first.assignment():
+        first, other = other, first
+    upgrade(first, "task.local_tensors")
+    assert initialize(server) is first
+    assert first.assignment() and not other.assignment()
 
 
 def test_a_job_learns_of_a_hook_from_the_first_agent_that_is_upgraded(server):

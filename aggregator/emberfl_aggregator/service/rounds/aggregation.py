@@ -34,6 +34,7 @@ from emberfl_aggregator.service.rounds import (
     round_driver,
     scores,
     site_rounds,
+    task_versions,
     unmasking,
 )
 from emberfl_aggregator.service.rounds.stored_job import StoredJob
@@ -176,6 +177,8 @@ def _close(aggregator: Aggregator, row: RoundRow) -> None:
         if [assignment.id for assignment in counted] != made_from:
             raise _OvertakenError
         job = tx.session.get_one(JobRow, row.job).sqlmodel_update(dict(outcome.job_fields))
+        if KINDS[row.kind].pins_code:
+            task_versions.pin_needs(tx.session, job)
         current.closed_at, current.model, current.loss = tx.now, outcome.model, loss
         masked_rounds.forget_grid(current)
         driver.close(StoredJob(tx, job, current))

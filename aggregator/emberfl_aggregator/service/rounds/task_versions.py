@@ -51,8 +51,10 @@ def held(session: Session, task: str, names: Collection[str]) -> dict[str, TaskC
 
 
 def _told(session: Session, task: str) -> list[tuple[str, dict[str, Any] | None]]:
-    query = select(DeviceRow.name, DeviceRow.task_codes).join(OfferRow).where(OfferRow.task == task)
-    return [(name, codes.get(task)) for name, codes in session.exec(query)]
+    """A device that has joined but not yet checked in is still finding out."""
+    query = select(DeviceRow.name, DeviceRow.run, DeviceRow.task_codes).join(OfferRow)
+    found = session.exec(query.where(OfferRow.task == task))
+    return [(name, codes.get(task) if run else {}) for name, run, codes in found]
 
 
 def needs_of_code(session: Session, task: str, code: TaskCode | None) -> list[str]:
@@ -104,9 +106,21 @@ def with_usual_code(
     if FINDING_OUT in codes.values() and not row.overtime:
         return set()
     usual = most_common(codes.values())
-    job.task_needs = needs_of_code(tx.session, job.task, usual)
-    able = set(tx.session.exec(queries.usable_by(job))) if job.task_needs else codes
-    return {name for name, code in codes.items() if code == usual and name in able}
+    if usual and usual.version:
+        job.task_needs = needs_of_code(tx.session, job.task, usual)
+    else:  # Agents of 0.1.0 do not say, so any other device speaks for them, even one that is off.
+        fleet = tx.session.exec(queries.eligible_for(job).where(queries.IS_USABLE)).all()
+        job.task_needs = usual_needs(tx.session, queries.spec_of(job), fleet)
+    if job.task_needs:
+        able = set(tx.session.exec(queries.usable_by(job)))
+        codes = {name: code for name, code in codes.items() if name in able}
+        usual = usual or most_common(codes.values())
+    return {name for name, code in codes.items() if code == usual}
+
+
+def pin_needs(session: Session, job: JobRow) -> None:
+    """Its first model has just pinned the code, which may have been unknown when it was ordered."""
+    job.task_needs = sorted({*job.task_needs, *needs_of_code(session, job.task, of_job(job))})
 
 
 def adopt_mended(tx: Transaction, job: JobRow, row: RoundRow) -> None:
