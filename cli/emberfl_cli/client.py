@@ -124,7 +124,9 @@ class Client(Connection):
         if weights and not weights.startswith(("job:", "sha256:")):
             reference = self._upload_weights(folder / Path(weights).expanduser())
             spec = spec.model_copy(update={"initial_weights": reference})
-        return self._call(JobView, "POST", "/jobs", spec)
+        return self._once(
+            None, lambda _: self._call(JobView, "POST", "/jobs", spec), "submitting the same job"
+        )
 
     def jobs(self) -> list[JobSummary]:
         return self._all(Page[JobSummary], "/jobs")
@@ -295,7 +297,9 @@ class Client(Connection):
 
         self._once(seen, send)
 
-    def _once(self, seen: int | None, send: Callable[[dict[str, str]], T]) -> T:
+    def _once(
+        self, seen: int | None, send: Callable[[dict[str, str]], T], safe_repeat: str = ""
+    ) -> T:
         tries = 0
         while True:
             revision, tries = self.revision() if seen is None else seen, tries + 1
@@ -308,9 +312,10 @@ class Client(Connection):
                     raise
             except UnreachableError as error:
                 if tries == TRIES:
+                    repeat = safe_repeat or f"a repeat with `--seen {revision}`"
                     raise UnreachableError(
-                        f"{error}; it may or may not have been done, and a repeat with "
-                        f"`--seen {revision}` will not do it twice"
+                        f"{error}; it may or may not have been done, and {repeat} will not do it "
+                        "twice"
                     ) from None
                 seen = revision
                 time.sleep(RECONNECT_SECONDS)

@@ -205,6 +205,26 @@ def test_an_action_whose_answers_are_lost_is_done_once(served, monkeypatch):
     assert served.json(*command, *advice)["rounds_planned"] == 12
 
 
+def test_a_submission_whose_answer_is_lost_is_sent_again(served, monkeypatch, tmp_path):
+    served.join("a")
+    (file := tmp_path / "job.toml").write_text('name = "job"\ntask = "task"\n')
+    send, to_lose = Transport.handle_request, [1] * (2 * client_module.TRIES - 1)
+
+    def lossy(transport, request):
+        reply = send(transport, request)
+        if request.method == "POST" and to_lose:
+            to_lose.pop()
+            reply.close()
+            raise httpx.ReadError("the link broke")
+        return reply
+
+    monkeypatch.setattr(Transport, "handle_request", lossy)
+    monkeypatch.setattr(client_module, "RECONNECT_SECONDS", 0)
+    assert "submitting the same job" in served.emberfl("job", "submit", file, status=6).stderr
+    assert served.json("job", "submit", file)["state"] == "running"
+    assert not to_lose and len(served.json("job", "list")) == 1
+
+
 def test_a_yes_holds_only_for_what_the_question_said(served, monkeypatch):
     served.join("a")
     served.start(rounds=10, **PLAIN)

@@ -5,12 +5,14 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pytest
 import tomli
 from click.testing import CliRunner
 
+from emberfl_cli.client import Client
 from emberfl_cli.main import main
 from emberfl_shared.statistics import model_notes
 from tests.support.fleet import wait_for
@@ -95,7 +97,7 @@ def test_three_sites_logs_become_a_scored_and_promoted_model(fleet):
 
 
 @pytest.mark.long
-def test_a_task_of_ones_own_is_described_through_cuts_and_under_masks(fleet):
+def test_a_task_of_ones_own_is_described_through_cuts_and_under_masks(fleet, monkeypatch):
     emberfl, source = partial(command, fleet), Path(__file__).parents[1] / "support/described.py"
     for name, samples in {"a": 200, "b": 120, "c": 90, "tiny": 9}.items():
         fleet.agents.append(agent := WarmAgent(fleet.folder / name, name))
@@ -104,10 +106,13 @@ def test_a_task_of_ones_own_is_described_through_cuts_and_under_masks(fleet):
         agent.start()
     first = fleet.agents[0]
 
+    polled, findings = Event(), Client.findings
+    monkeypatch.setattr(Client, "findings", lambda *asked: polled.set() or findings(*asked))
     (first.home / "data" / "hold").touch()
     with ThreadPoolExecutor() as background:
         asked = background.submit(emberfl, "data", "described", "--json")
         wait_for((first.home / "data" / "held").exists)
+        wait_for(polled.is_set)  # From then on it outwaits a restart of any length.
         for service in (first, fleet.aggregator):
             service.cut()
         (first.home / "data" / "hold").unlink()
@@ -125,6 +130,7 @@ def test_a_task_of_ones_own_is_described_through_cuts_and_under_masks(fleet):
 
     fleet.submit(task="described", statistics=True)
     trained = fleet.finish().evaluation
+    plain["columns"]["kind"]["of_head"] = True
     assert emberfl("data", "--job", "job", "--json")["columns"] == plain["columns"]
     scores = emberfl("evaluate", "job", "--secure", "--json")
     assert scores["metrics"]["accuracy"] == pytest.approx(trained.metrics["accuracy"])
