@@ -49,6 +49,7 @@ def test_inputs_that_are_wrongly_called_fixed_fail(tmp_path):
     assert "they are not fixed" in failed["detail"] and "fixed_inputs = False" in failed["remedy"]
 
 
+@pytest.mark.slow
 def test_each_piece_of_lost_state_is_named(tmp_path):
     update, *state = having(check(f"{FLAWED}:Forgetful", tmp_path), "failed")
     assert "2 of 2 tensors differ" in update["detail"] and "0.weight" in update["detail"]

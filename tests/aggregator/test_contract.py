@@ -17,8 +17,6 @@ from tests.support import api_description
 from tests.support.scripted import OPERATOR, PLAIN, ok, weights
 from tests.support.served import Served
 
-EXAMPLES = 8  # for each operation
-
 
 def test_the_description_is_in_step_with_the_routes(server):
     in_step = api_description.FILE.read_text() == api_description.text_for(server)
@@ -28,7 +26,7 @@ def test_the_description_is_in_step_with_the_routes(server):
 class World:
     """A device with work and a checkpoint in a job's second round, so that calls get past 404."""
 
-    def __init__(self, served, name):
+    def __init__(self, served, name, calls):
         [device] = served.join(name, task=name)
         ok(served.submit(name, task=name, rounds=9, devices_per_round=1, **PLAIN))
         ok(device.initialize(weights(), {}))
@@ -43,7 +41,7 @@ class World:
         self.as_device = {"authorization": f"Bearer {device.credential}", "tus-resumable": "1.0.0"}
         self.in_path = {"name": name, "assignment": work.id, "number": 2, "sha256": sha256}
         self.in_body = {"task": name, "sha256": sha256, "assignment": work.id}
-        self.in_body["join_secret"] = served.token(uses=EXAMPLES).secret
+        self.in_body["join_secret"] = served.token(uses=calls).secret
         self.in_headers = {
             "upload-metadata": f"sha256 {base64.b64encode(b'0' * 64).decode()}",
             "upload-offset": "6",
@@ -63,7 +61,9 @@ def replace(generated, real):
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatch):
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("examples", [3, pytest.param(16, marks=pytest.mark.long)])
+def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatch, examples):
     import schemathesis
     from schemathesis.specs.openapi import checks
 
@@ -82,14 +82,14 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatc
 
     def exercise(served, operation):
         name = operation.definition.raw["operationId"]
-        world = World(served, name)
+        world = World(served, name, examples)
         headers = world.as_device if operation.path.startswith("/v1/device/") else OPERATOR
         served.aggregator.stopping = name == "stream_events"  # so that the stream ends
         valid = operation.as_strategy()
         invalid = operation.as_strategy(schemathesis.GenerationMode.NEGATIVE)
         takes_input = operation.definition.raw.keys() & {"parameters", "requestBody"}
 
-        @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
+        @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
         @given(valid | invalid if takes_input else valid, st.sampled_from([True, True, False]))
         def check(case, aimed):
             if aimed:

@@ -198,6 +198,7 @@ def test_a_device_that_stays_off_costs_one_deadline_and_is_named(server):
     assert job["evaluation"]["missing"] == ["off"]
 
 
+@pytest.mark.long
 def test_a_device_that_restarts_for_ever_does_not_hold_a_round_for_ever(server):
     healthy, looping = server.join("healthy", "looping")
     server.start(deadline="auto")

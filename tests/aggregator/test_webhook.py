@@ -66,6 +66,7 @@ def logged(server):
     return [event["message"] for event in ok(server.call("GET", "/events")).json()]
 
 
+@pytest.mark.slow
 def test_a_stall_and_devices_in_trouble_are_told_once_they_have_lasted(
     server, receiver, connect, monkeypatch
 ):

@@ -30,7 +30,7 @@ from tests.support import warm
 ROOT = Path(__file__).parents[2]
 TINY_MODEL = {"weight": (10, 784)}
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture
@@ -96,7 +96,6 @@ def in_own_process(line, folder):
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
-@pytest.mark.long
 def test_bad_network(tmp_path):
     if os.geteuid() or not (shutil.which("ip") and Path("/dev/net/tun").exists()):
         pytest.skip("needs root, ip and TUN devices")
@@ -148,14 +147,12 @@ def test_defences_shifted(run, mnist):
     assert "3 sites" in run(f"defences shifted mnist {mnist} --sites 3 --rounds 1", SEEDS=(1,))
 
 
-@pytest.mark.long
 def test_frozen_front(run, tmp_path):
     paint(tmp_path / "pictures", range(20))
     line = f"frozen_front {tmp_path / 'pictures'} --rounds 2 --steps 5 --batch-size 8 --size 16"
     assert "| Ratio |" in run(line)
 
 
-@pytest.mark.long
 def test_split_training(run, tmp_path):
     paint(pictures := tmp_path / "pictures", range(20))
     line = f"split_training {pictures} {pictures} --rounds 2 --steps 2 --size 16 --runs split"
@@ -177,7 +174,6 @@ def test_job_bytes(run, mnist):
     assert "| int8 |" in run(f"job_bytes --mnist {mnist} --rounds 1 --steps 1 --compression int8")
 
 
-@pytest.mark.long
 @pytest.mark.usefixtures("shared_stores")
 def test_kills(run):
     job = importlib.import_module("benchmarks.kills").JOB | {"devices_per_round": 1, "steps": 6}
@@ -197,7 +193,6 @@ def test_merging(run):
     assert "fedyogi" in run("merging --flower .", flowers=without_flower, ROUNDS=2, VALUES=10)
 
 
-@pytest.mark.long
 def test_peers(run, mnist):
     assert "gone for good" in run(f"peers mnist {mnist} --rounds 9", START_GAP_SECONDS=0)
 
@@ -216,7 +211,6 @@ def test_scale_attached(run):
     assert "3 known" in run("scale attached --devices 3 --cohort 2 --seconds 1 --outage 0")
 
 
-@pytest.mark.long
 @pytest.mark.usefixtures("shared_stores")
 def test_scale_failover(run):
     assert "delays" in run("scale failover --kills 1", PAPER_CNN=TINY_MODEL)
@@ -340,7 +334,6 @@ def test_sparse_accuracy(run, mnist):
     assert "| lora |" in run(line, SEEDS=(1,), SITES=2, COHORT=1)
 
 
-@pytest.mark.long
 def test_sparse_link(run, mnist):
     assert "| kB up |" in run(f"sparse link --mnist {mnist} --mbit 1000 --steps 1 --rounds 1")
 
@@ -350,7 +343,6 @@ def test_secure_rounds_times(run, mnist, tmp_path):
     assert "| secure |" in run(line)
 
 
-@pytest.mark.long
 def test_secure_rounds_accuracy(run, mnist, tmp_path):
     line = f"secure_rounds accuracy --mnist {mnist} --scratch {tmp_path} --steps 1 --rounds 1"
     assert "seed 0, secure: " in run(line)

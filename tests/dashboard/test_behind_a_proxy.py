@@ -68,6 +68,7 @@ def settled(client):
     return client.round("job", done + 1).state == "open" and done
 
 
+@pytest.mark.long
 def test_a_job_is_watched_and_steered_while_a_replica_dies(
     tmp_path, shared_stores, monkeypatch, page
 ):

@@ -23,6 +23,7 @@ def loads_of(page):
     return loads
 
 
+@pytest.mark.slow
 def test_log_in_watch_a_cut_and_a_resume_and_pause_the_job(fleet, page):
     agent = fleet.add("a")
     fleet.submit(**ENDLESS)

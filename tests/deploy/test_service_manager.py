@@ -16,6 +16,7 @@ def aggregator(fleet):
     return LocalAggregator(fleet.folder / "second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "abstract"), [(agent, False), (aggregator, True)])
 def test_a_service_says_that_it_is_up_alive_and_stopping(fleet, tmp_path, make, abstract):
     address = f"@{secrets.token_hex(8)}" if abstract else str(tmp_path / "notify")

@@ -39,7 +39,7 @@ def in_torch(model, weights, inputs):
     return model.eval()(inputs).detach().numpy()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_graph_exported_before_training_runs_each_promotion(fleet, tmp_path, monkeypatch):
     (tmp_path / "job.toml").write_text('name = "job"\ntask = "tiny"')
     application = tmp_path / "application"

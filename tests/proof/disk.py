@@ -15,9 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 # Of what was not synced: a power cut may keep nothing, or new names before their content, and
 # SIGKILL keeps everything.
 FATES = ["nothing"] + ["names", "everything"] * bool(os.getenv("EMBERFL_TEST_EVERY_FATE"))
+# CI has time for every fourth cut of the longest recordings.
+STRIDES = [4, pytest.param(1, marks=pytest.mark.long)]
 
 
 class Node(NamedTuple):

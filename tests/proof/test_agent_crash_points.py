@@ -14,7 +14,7 @@ from emberfl_cli.local import LocalAgent, LocalAggregator
 from emberfl_shared.errors import EmberError
 from emberfl_shared.job_spec import JobSpec
 from emberfl_shared.views import TokenRequest
-from tests.proof.disk import FATES, Recorder
+from tests.proof.disk import FATES, STRIDES, Recorder
 from tests.support.fleet import TASKS, events, wait_for
 from tests.support.samples import write_samples
 from tests.support.servers import free_ports
@@ -112,12 +112,14 @@ def recording(tmp_path_factory):
     return Recording(tmp_path_factory.mktemp("recorded"))
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("fate", FATES)
-def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate):
+@pytest.mark.parametrize("stride", STRIDES)
+def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate, stride):
     cuts = list(recording.cuts(fate))
     print(f"{sum(map(_is_the_agents, recording.recorder.syncs()))} syncs, {len(cuts)} restarts")
     assert len(cuts) > 30
-    for cut in cuts:
+    for cut in cuts[::stride]:
         print(cut.title)
         recording.recover(cut, tmp_path / "disk")
 

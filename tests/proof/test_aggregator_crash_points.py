@@ -14,7 +14,7 @@ from emberfl_cli.local import LocalAggregator
 from emberfl_shared import codec
 from emberfl_shared.errors import EmberError
 from emberfl_shared.wire.trust import PROFILE_FILE, Profile
-from tests.proof.disk import FATES, Recorder
+from tests.proof.disk import FATES, STRIDES, Recorder
 from tests.support.fleet import events, wait_for
 from tests.support.scripted import RIGHT, Scripted, ScriptedDevice, ok, weights
 
@@ -176,14 +176,14 @@ def recording(tmp_path_factory):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("fate", FATES)
-@pytest.mark.parametrize("half", [1, pytest.param(2, marks=pytest.mark.long)])
-def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate, half):
+@pytest.mark.parametrize("stride", STRIDES)
+def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate, stride):
     recorder, devices = recording
     cuts = list(recorder.cuts(fate))
     print(f"{len(recorder.syncs())} syncs, {len(cuts)} restarts")
     assert len(cuts) > 40
     from_nothing = recover(cuts[0], tmp_path / "0", devices)
-    for number, cut in reversed(list(enumerate(cuts))[half::2]):
+    for number, cut in reversed(list(enumerate(cuts))[1::stride]):
         print(cut.title)
         assert recover(cut, tmp_path / str(number), devices) == from_nothing
 

@@ -11,6 +11,7 @@ from threading import current_thread
 import pytest
 
 from emberfl_aggregator.service.upkeep import inventory
+from tests.proof.disk import STRIDES
 from tests.support.scripted import Scripted, ok
 from tests.support.scripted_site import ScriptedSite
 
@@ -64,7 +65,8 @@ def _prepare(folder):
     return site
 
 
-def test_every_local_round_counts_once(tmp_path):
+@pytest.mark.parametrize("stride", STRIDES)
+def test_every_local_round_counts_once(tmp_path, stride):
     live, saved = tmp_path / "live", tmp_path / "saved"
     site = _prepare(live)
     servers = (site, centre := site.upstream)
@@ -78,7 +80,7 @@ def test_every_local_round_counts_once(tmp_path):
             server.restart()
 
     restart_from(live, saved)
-    for number in count(1):
+    for number in count(1, stride):
         fuse = Fuse(site, number)
         with suppress(CutError):
             site.visit()

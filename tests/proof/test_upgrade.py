@@ -150,6 +150,7 @@ def test_models_keep_their_bytes_through_an_upgrade_and_old_agents_work_on(tmp_p
         assert fleet.model("new-fancy", FANCY) == fancy
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.usefixtures("shared_stores")
 def test_an_old_postgresql_database_finishes_its_round(tmp_path):

@@ -107,7 +107,7 @@ def test_training_goes_on_after_ctrl_c(tmp_path):
     assert results(tmp_path) == results(tmp_path, "--out", "unbroken")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -56,6 +56,7 @@ def final_hash(view):
     return view.rounds[-1].model_sha256
 
 
+@pytest.mark.slow
 def test_every_kind_of_cut_leaves_the_model_bit_for_bit_the_same(fleet, tmp_path):
     """BatchNorm, dropout, tied weights, bf16, Adam and a scheduler, cut in the second epoch."""
     gates = {name: tmp_path / "gates" / name for name in "abc"}

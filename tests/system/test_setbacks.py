@@ -88,7 +88,12 @@ def test_a_stop_gets_a_last_checkpoint_from_a_task_with_workers(fleet, send, num
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "what"),
-    [("step", "spin"), ("save", "sleep"), ("dataset", "sleep"), ("score", "spin")],
+    [
+        ("step", "spin"),
+        ("save", "sleep"),
+        pytest.param("dataset", "sleep", marks=pytest.mark.long),
+        pytest.param("score", "spin", marks=pytest.mark.long),
+    ],
 )
 def test_a_hung_trainer_is_restarted_from_its_checkpoint(fleet, place, what):
     agent = add(fleet, hurried=True, once="", **{place: what})
@@ -167,7 +172,7 @@ def test_an_error_that_recurs_at_one_step_ends_the_attempt_at_last(fleet):
     assert attempts(fleet) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_device_that_backs_off_for_one_job_works_on_another(fleet, tmp_path):
     agent = add(fleet)
     cut_with_a_checkpoint(fleet, agent)

@@ -136,6 +136,7 @@ def test_owners_have_the_last_word_and_new_data_follows(tmp_path):
         wait_for(lambda: events(weak, "started") and not parcels_of(weak))
 
 
+@pytest.mark.long
 def test_a_site_has_a_helper_for_a_device_whose_data_keeps_coming(tmp_path):
     task = write_task(tmp_path / "code", "Recording", RECORDING)
     with Centre(tmp_path) as centre:

@@ -6,7 +6,7 @@ from emberfl_shared.job_spec import JobChange
 from tests.support.fleet import events, wait_for
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_device_killed_for_good_is_replaced_long_before_the_deadline(fleet):
     agents = {name: fleet.add(name) for name in "abc"}
     wait_for(lambda: [device.state for device in fleet.client.devices()] == ["idle"] * 3)

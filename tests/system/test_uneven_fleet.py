@@ -33,7 +33,7 @@ def write(path, rows):
         csv.writer(file).writerows([[*(f"c{n}" for n in range(41)), "label"], *rows])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_jobs_learn_the_class_that_only_the_slow_site_has_through_kills(fleet, public_data):
     with tarfile.open(public_data / "nsl-kdd" / "nsl_kdd.tar.xz") as archive:
         (member,) = (m for m in archive if m.name.endswith("20Percent.txt"))
