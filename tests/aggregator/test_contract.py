@@ -78,7 +78,7 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatc
         checks.response_headers_conformance,
         checks.response_schema_conformance,
     ]
-    statuses = Counter()
+    statuses, drained = Counter(), set()
 
     def exercise(served, operation):
         name = operation.definition.raw["operationId"]
@@ -103,8 +103,9 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatc
         ok(served.call("GET", f"/jobs/{name}"))
         served.call("POST", f"/jobs/{name}/cancel")
         # A call may have enrolled a peer, for which the next world's rounds would wait.
-        for device in served.fleet():
+        for device in served.fleet().keys() - drained:
             served.call("POST", f"/devices/{device}/drain")
+            drained.add(device)
 
     with closing(Served(tmp_path)) as served:
         served.aggregator.heartbeats = Heartbeats(heartbeat=0.001)  # so that no check-in is held

@@ -23,6 +23,7 @@ from emberfl_shared import codec
 from emberfl_shared.tensors import from_safetensors
 from emberfl_shared.wire.protocol import TUS_CONTENT_TYPE, TUS_VERSION, Orders
 from emberfl_shared.wire.trust import JoinToken, Trust, new_secret
+from tests.support import shortcuts
 
 OPERATOR = {"authorization": "Bearer the-operator"}
 PLAIN = {"late_rounds": 0, "guard": False, "quarantine": False}  # FedAvg and nothing more
@@ -54,6 +55,8 @@ class Scripted:
         self.state = state
         state.mkdir(parents=True, exist_ok=True)
         self.urls = replica_of.urls if replica_of else StoreUrls(state, **urls)
+        if not self.urls.database:
+            shortcuts.put_empty_database(state)
         self._time = replica_of._time if replica_of else [1_800_000_000.0]
         self.devices = []
         self.aggregator = None
@@ -74,6 +77,7 @@ class Scripted:
         self.now += after
         trust = Trust(ca=None, server_name=None)
         stores = Stores(self.urls)
+        shortcuts.share_compiled_statements(stores.database)
         stores.claim()
         self.aggregator = Aggregator(
             stores, ["https://localhost"], trust, Heartbeats(), lambda: self.now
