@@ -147,6 +147,7 @@ def test_the_daemon_follows_edits_and_boots_without_a_trainer(tmp_path, monkeypa
     assert told == [None, "3"] and len(inspections) == 4
 
 
+@pytest.mark.slow
 def test_tasks_that_are_added_and_removed_at_once_all_count(tmp_path):
     home = Home(tmp_path / "home")
     home.save_membership(Membership(name="a", addresses=[], ca=None, server_name=None))

@@ -63,6 +63,7 @@ def trail(server):
     return ok(server.call("GET", "/events?audit=true")).json()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("action", ACTIONS)
 def test_a_repeat_succeeds_and_changes_nothing(server, other, action):
     tag, before = look(server), len(trail(server))

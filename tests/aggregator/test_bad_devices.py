@@ -64,7 +64,7 @@ def test_a_device_with_shifted_labels_is_named_and_left_out_and_still_scored(acc
     assert "lacks the data of f (quarantined: its labels" in job["reason"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_quarantine_ends_when_the_labels_are_mended(accused):
     play(accused)
     play(accused)
@@ -138,7 +138,7 @@ def test_a_new_device_does_not_inherit_the_quarantine_of_its_name(accused):
     assert (new.assignment().round, new.assignment().kind) == (7, "train")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_no_quarantine_leaves_a_half_dead_fleet_without_its_quorum(server):
     server.join(*"xyz")
     server.devices.clear()
@@ -152,7 +152,7 @@ def test_no_quarantine_leaves_a_half_dead_fleet_without_its_quorum(server):
     assert list(server.job()["doubts"]) == ["e"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("odd_step", [1e-7, 1e7])
 def test_neither_of_two_devices_can_freeze_the_other_or_drag_the_model_away(server, odd_step):
     odd, honest = server.join("a", "b")

@@ -25,6 +25,7 @@ def refuse(device, error):
     ok(device.put(device.assignment(), "failure", error=error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_a_spent_device_is_asked_only_to_score_and_the_job_ends_early(server, reproducible):
     a, b = start(server, "ab", rounds=5, reproducible=reproducible)
@@ -70,6 +71,7 @@ def test_devices_that_turn_out_to_be_spent_do_not_hold_a_round_open(server, deli
     assert server.model()["w"][0] == delivered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ["demands_masks", "no_samples"])
 def test_a_device_that_will_not_train_does_not_hold_a_spent_job_open(server, error):
     *willing, unwilling = devices = start(server, "abc", rounds=5)

@@ -40,6 +40,7 @@ def test_a_dead_device_gets_a_stand_in_well_before_the_deadline(server):
     assert server.model()["w"].tolist() == [2.5] * 4
 
 
+@pytest.mark.long
 def test_a_quick_reboot_brings_no_stand_in(server):
     rebooting, other = timed_fleet(server, 3)
     server.wait(60, alive=everyone_but(server, rebooting))
@@ -49,6 +50,7 @@ def test_a_quick_reboot_brings_no_stand_in(server):
     assert server.job()["current"]["notes"] == {}
 
 
+@pytest.mark.long
 def test_a_replaced_device_that_returns_keeps_its_work(server):
     away, alive = timed_fleet(server, 3)
     first = away.assignment()

@@ -17,6 +17,8 @@ from tests.support import api_description
 from tests.support.scripted import OPERATOR, PLAIN, ok, weights
 from tests.support.served import Served
 
+EXAMPLES = 16  # for each operation
+
 
 def test_the_description_is_in_step_with_the_routes(server):
     in_step = api_description.FILE.read_text() == api_description.text_for(server)
@@ -60,10 +62,9 @@ def replace(generated, real):
             generated[key] = real.get(key, value)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("examples", [3, pytest.param(16, marks=pytest.mark.long)])
-def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatch, examples):
+def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatch):
     import schemathesis
     from schemathesis.specs.openapi import checks
 
@@ -82,14 +83,14 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(tmp_path, monkeypatc
 
     def exercise(served, operation):
         name = operation.definition.raw["operationId"]
-        world = World(served, name, examples)
+        world = World(served, name, EXAMPLES)
         headers = world.as_device if operation.path.startswith("/v1/device/") else OPERATOR
         served.aggregator.stopping = name == "stream_events"  # so that the stream ends
         valid = operation.as_strategy()
         invalid = operation.as_strategy(schemathesis.GenerationMode.NEGATIVE)
         takes_input = operation.definition.raw.keys() & {"parameters", "requestBody"}
 
-        @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
+        @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
         @given(valid | invalid if takes_input else valid, st.sampled_from([True, True, False]))
         def check(case, aimed):
             if aimed:

@@ -72,6 +72,7 @@ def test_older_agents_get_no_task_with_a_new_hook(server, settings, code):
     assert server.job()["state"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [CODE, None], ids=["0.2.0", "0.1.0"])
 def test_older_agents_get_none_while_the_upgraded_one_is_off(server, code):
     old, new = server.join("a", "b")

@@ -46,6 +46,7 @@ def knock(server, devices, seconds):
     return statuses
 
 
+@pytest.mark.slow
 def test_a_full_file_system_is_shown_everywhere_and_costs_no_round(small_disk):
     served = Served(small_disk)
     try:

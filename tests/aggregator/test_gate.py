@@ -182,7 +182,7 @@ def kinds(server):
     return [event["kind"] for event in events if event["kind"].startswith("model_")]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_rejected_run_is_followed_by_one_from_the_promoted_model(server):
     join(server, "a", "b")
     server.start(every="1h", keep_models=2, **GATED, **PLAIN)

@@ -40,6 +40,7 @@ def test_a_fleet_smaller_than_the_cohort_still_trains(server):
     assert server.job()["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_first_device_awake_cannot_finish_a_round_alone(server):
     a, *_ = server.join(*"abcd")
     server.start(rounds=2)
@@ -204,6 +205,7 @@ def test_a_revoked_devices_update_is_withdrawn(server):
     assert server.model()["w"].tolist() == [2] * 4
 
 
+@pytest.mark.slow
 def test_a_hung_trainer_gets_a_stand_in(server):
     devices = server.join("a", "b")
     ok(server.submit())

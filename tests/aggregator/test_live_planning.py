@@ -64,7 +64,7 @@ def test_a_fleet_with_a_record_is_shown_its_forecast(server):
     assert server.fleet()["a"]["miss_probability"] == planned["miss_probability"] < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("power_cuts", [0, 1])
 def test_a_long_outage_counts_before_it_ends_and_only_once(server, power_cuts):
     def outages():

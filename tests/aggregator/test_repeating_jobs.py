@@ -77,7 +77,7 @@ def test_runs_number_their_rounds_on_and_devices_rest_between_them(server, pair,
     assert next_run(server) == began + 2 * HOUR
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("cause", ["outage", "pause", "outage in a run"])
 def test_of_the_runs_that_were_missed_one_happens(server, pair, resting, cause):
     began, in_run = server.now, cause == "outage in a run"
@@ -159,6 +159,7 @@ def test_the_schedule_and_the_length_of_runs_can_be_changed(server, pair, restin
     assert pair[0].assignment() is None and server.model()["w"][0] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"rounds": 4}, {"every": "1m"}])
 def test_a_finished_job_goes_on(server, pair, changes):
     server.start(rounds=2, final_evaluation=True, server_optimizer="fedavgm", keep_models=2)

@@ -51,6 +51,7 @@ def test_a_device_that_refuses_rests_before_it_is_asked_again(server):
     describe(device)
 
 
+@pytest.mark.slow
 def test_a_description_ends_in_time_and_names_who_is_missing_and_who_differs(server):
     *giving, tiny, _off = join(server, "a", "b", "c", "tiny", "off")
     server.join("old")

@@ -87,6 +87,7 @@ def test_two_jobs_with_small_cohorts_do_not_each_keep_half_of_the_fleet(server):
     assert counts(server.job("one")).keys() == counts(server.job("two")).keys() == seconds.keys()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("settings", "turns"),
     [({}, 2), ({"devices_per_round": 2, "rounds": 4}, 1), ({"deadline": 200}, 1)],

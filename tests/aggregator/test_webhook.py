@@ -178,7 +178,7 @@ def test_a_bad_url_is_refused_and_not_repeated(url):
     assert SECRET not in str(raised.value)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.local_stores
 def test_a_real_aggregator_posts_after_a_cut_and_keeps_the_url_to_itself(receiver, tmp_path):
     process, receiver.status = WarmAggregator(tmp_path / "state"), 500

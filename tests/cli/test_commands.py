@@ -82,7 +82,7 @@ def test_a_job_from_submission_to_export(fleet, tmp_path):
     assert "cannot use the aggregator at" in refusal(run("emberfl", "fleet", env=environment))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_failed_join_spends_nothing_and_can_be_repeated(fleet, tmp_path):
     home, token = tmp_path / "home", fleet.token()
 

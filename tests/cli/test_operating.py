@@ -341,6 +341,7 @@ def test_watching_ends_with_the_job_and_fails_unless_it_finished(served):
     assert json.loads(line)["state"] == "cancelled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jbo", "job/model", "..", "", "\udcff", "a\nb", "a" * 99])
 def test_a_wrong_name_is_one_line_on_standard_error(served, name):
     served.join("a")

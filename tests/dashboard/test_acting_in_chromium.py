@@ -59,6 +59,7 @@ def test_a_double_click_is_one_action(served, page, visit):
     assert done == ["job_paused", "job_resumed"] * 2 + ["device_drained", "device_released"] * 2
 
 
+@pytest.mark.long
 def test_a_rollback_from_two_tabs_or_a_stale_one_keeps_good_rounds(served, page, visit):
     other = visit("jobs/job", page.context.new_page())
     for tab in (other, visit("jobs/job")):

@@ -57,7 +57,7 @@ def test_log_in_watch_a_cut_and_a_resume_and_pause_the_job(fleet, page):
     assert fleet.client.job("job").state == "paused"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_updates_leave_the_user_alone_and_tell_of_an_outage(fleet, page):
     fleet.add("a", start=False)
     page.set_viewport_size({"width": 375, "height": 500})

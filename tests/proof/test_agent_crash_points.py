@@ -124,6 +124,7 @@ def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate, str
         recording.recover(cut, tmp_path / "disk")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "where"),
     [("file", "home/*"), ("folder", "home"), ("file", "work/*/*"), ("folder", "work/*")],

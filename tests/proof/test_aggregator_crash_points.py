@@ -188,6 +188,7 @@ def test_a_cut_at_any_sync_ends_in_the_same_model(recording, tmp_path, fate, str
         assert recover(cut, tmp_path / str(number), devices) == from_nothing
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "where"),
     [

@@ -41,7 +41,7 @@ def test_a_machine_that_lets_a_failure_undo_a_delivery_is_caught(monkeypatch):
             MachineStorm(seed).run()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_storms_on_the_service(stores):
     storms = [ServiceStorm(seed, stores).run() for seed in SEEDS]
     seen = sum((storm.seen for storm in storms), Counter())

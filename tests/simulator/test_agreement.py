@@ -32,7 +32,7 @@ def outcomes(rounds):
     return [(sorted(round_.delivered), sorted(round_.failed)) for round_ in rounds]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_they_agree_on_the_model_and_on_who_delivers(fleet, tmp_path):
     *_, doomed = (fleet.add(name, "Awkward", count) for name, count in SAMPLES.items())
     wait_for(lambda: [device.state for device in fleet.client.devices()] == ["idle"] * 3)

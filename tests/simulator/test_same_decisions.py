@@ -198,7 +198,8 @@ def play(tmp_path, monkeypatch, rounds=ROUNDS, **settings):
         server.aggregator.database.close()
 
 
-@pytest.mark.parametrize("deadline", [150, pytest.param("auto", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("deadline", [150, "auto"])
 def test_they_make_the_same_decisions_and_plans(tmp_path, monkeypatch, deadline):
     seen, played = play(tmp_path, monkeypatch, deadline=deadline)
     stand_ins, late = sum(key[0] == "stand-in" for key in seen), sum(len(r.late) for r in played)

@@ -46,6 +46,7 @@ def test_an_upload_goes_on_at_another_replica(pair):
     )
 
 
+@pytest.mark.slow
 def test_racing_replicas_close_each_round_once(pair):
     one, two = pair
     a, b = one.join("a", "b")

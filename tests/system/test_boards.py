@@ -63,6 +63,7 @@ def test_doctor_does_not_pass_a_gpu_that_it_did_not_use(tmp_path):
     assert gpu["status"] == "warning" and "cannot open its GPU" in gpu["detail"]
 
 
+@pytest.mark.slow
 def test_skipped_data_reaches_the_owner_and_the_operator(fleet):
     agent = fleet.add("pi")
     for number in range(40):

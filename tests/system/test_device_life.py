@@ -30,7 +30,7 @@ def operator(fleet, *arguments):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_draining_battery_saves_pauses_and_resumes_beside_broken_sensors(fleet, tmp_path):
     sysfs = tmp_path / "sys"
     supply(sysfs, "battery", type="Battery", capacity=10, status="Discharging")
@@ -95,6 +95,7 @@ def test_a_device_that_dies_as_training_starts_backs_off(fleet):
     assert not psutil.Process(agent.pid).children()
 
 
+@pytest.mark.slow
 def test_a_cloned_card_is_reported_and_the_originals_round_goes_on(fleet, tmp_path):
     original = fleet.add("a", start=False)
     clone = LocalAgent(shutil.copytree(original.home, tmp_path / "clone"), "a")

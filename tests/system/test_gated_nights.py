@@ -102,7 +102,7 @@ def cut_at(fleet, watched, event, count, rng):
         service.start()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_promoted_model_follows_drift_and_skips_ruined_nights_through_cuts(tmp_path):
     rng = random.Random(0)
     with Fleet(tmp_path) as fleet:

@@ -108,7 +108,7 @@ def test_transfers_resume_after_a_killed_agent_and_after_a_silent_cut(fleet, rel
         assert max((passed - undisturbed).values()) < 500_000  # a third of starting again
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_passes_a_lying_proxy_and_a_swallowed_idle_connection(fleet, relay):
     """Each kind of call is first answered by a 502 or a login page, or loses its reply."""
     agent = fleet.add("pi", start=False)

@@ -91,13 +91,14 @@ def tiny_distilbert(folder):
     return str(folder)
 
 
+@pytest.mark.long
 @pytest.mark.local_stores
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("base", "steps", "jobs"),
     [
-        pytest.param(None, 80, 2, marks=pytest.mark.slow, id="tiny"),
-        pytest.param(DISTILBERT, 8, 10, marks=pytest.mark.long, id="distilbert"),
+        pytest.param(None, 80, 2, id="tiny"),
+        pytest.param(DISTILBERT, 8, 10, id="distilbert"),
     ],
 )
 def test_the_lora_example(fleet, tmp_path, monkeypatch, base, steps, jobs):

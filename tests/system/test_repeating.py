@@ -23,6 +23,7 @@ every = "0 2 29 2 * Europe/Berlin"
 """
 
 
+@pytest.mark.long
 def test_runs_and_further_rounds_give_the_model_of_one_long_job(tmp_path):
     """With local tensors, which must last through the rests."""
     with Fleet(tmp_path) as fleet:

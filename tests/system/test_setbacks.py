@@ -131,7 +131,7 @@ def cut_with_a_checkpoint(fleet, agent):
     agent.cut()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "trouble",
     ["no folder", "empty folder", "no task file", "no package", "jetson"],
