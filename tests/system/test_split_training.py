@@ -96,7 +96,7 @@ def test_a_helper_trains_for_two_devices_through_kills_of_either_side(tmp_path):
         assert len(events(lost, "parcel_sent", job="cut")) >= 4
         assert len(events(kept, "parcel_sent", job="cut")) <= 2 + (kept is a)  # through its cut
         wait_for(lambda: not any(map(parcels_of, fleet.agents)))
-        assert not list(box.home.glob("job-state/.helped/*/*"))
+        wait_for(lambda: not list(box.home.glob("job-state/.helped/*/*")))
 
 
 def test_owners_have_the_last_word_and_new_data_follows(tmp_path):
